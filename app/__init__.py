@@ -1,0 +1,1 @@
+"""The HTTP side: wire formats, access, metrics and the command line."""

@@ -1,0 +1,1 @@
+"""The model side: everything between a job and its events."""

@@ -1,0 +1,1 @@
+"""The batching engine that runs inside a model worker."""
