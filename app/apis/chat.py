@@ -1,0 +1,178 @@
+"""POST /v1/chat/completions"""
+
+from typing import Any
+
+from flask import Blueprint, Response
+from marshmallow import ValidationError, fields, post_load, validate
+
+from app.apis.endpoint import post
+from app.apis.fields import (
+    MAX_CONTENT_PARTS,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    MAX_TOP_LOGPROBS,
+    Body,
+    Boolean,
+    Either,
+    Integer,
+    Items,
+    JsonObject,
+    Unsupported,
+    one_of,
+    tool_name,
+)
+from app.apis.generation import TEXT_ONLY, ConversationBody, json_text, make_chat
+from app.apis.openai_common import OpenAiBody, OpenAiWire, make_openai_task, token_text
+from app.assembler import Block, Change, Choice, generate
+from workers.errors import RequestError
+from workers.messages import Chat, Delta, Json, Kind, Logprob, Message, Tool, ToolCall
+
+routes = Blueprint("chat", __name__)
+
+
+class ContentPart(Body):
+    type = fields.String(required=True, validate=validate.OneOf(("text", "refusal", "thinking"), error=TEXT_ONLY))
+    text, refusal, thinking = fields.String(), fields.String(), fields.String()
+
+
+class CalledFunction(Body):
+    name = fields.String(required=True)
+    arguments = Either({str: fields.String(), dict: fields.Dict()}, load_default="")
+
+
+class EarlierCall(Body):
+    id = fields.String(load_default="")
+    function = fields.Nested(CalledFunction, required=True)
+
+    @post_load
+    def _as_call(self, data: Json, **_: Any) -> ToolCall:
+        return ToolCall(data["id"], data["function"]["name"], json_text(data["function"]["arguments"]))
+
+
+class ChatMessage(Body):
+    role = one_of("system", "developer", "user", "assistant", "tool", required=True)
+    content = Either({str: fields.String(), list: Items(ContentPart, MAX_CONTENT_PARTS)}, load_default="")
+    reasoning_content, reasoning, tool_call_id, name = (fields.String(load_default="") for _ in range(4))
+    tool_calls = Items(EarlierCall, MAX_TOOLS, load_default=())
+    function_call = Unsupported(instead="tool_calls")
+
+    @post_load
+    def _as_message(self, data: Json, **_: Any) -> Message:
+        content, reasoning = data["content"], data["reasoning_content"] or data["reasoning"]
+        if isinstance(content, list):
+            reasoning = reasoning or "\n".join(part["thinking"] for part in content if "thinking" in part)
+            content = "\n".join(text for part in content if (text := part.get("text") or part.get("refusal")))
+        if data["role"] != "assistant" and data["tool_calls"]:
+            raise ValidationError("Only an assistant message can have them.", "tool_calls")
+        role: Any = "system" if data["role"] == "developer" else data["role"]
+        reasoning = reasoning if role == "assistant" else ""
+        return Message(role, content, reasoning, tuple(data["tool_calls"]), data["tool_call_id"], data["name"])
+
+
+class Function(Body):
+    name = tool_name(required=True)
+    description = fields.String()
+    parameters = JsonObject()
+    strict = Boolean()
+
+
+class ChatTool(Body):
+    type = one_of("function")
+    function = fields.Nested(Function, required=True)
+
+    @post_load
+    def _as_tool(self, data: Json, **_: Any) -> Tool:
+        return Tool(**data["function"])
+
+
+class NamedTool(Body):
+    type = one_of("function")
+    function = fields.Nested(Function, only=["name"], required=True)
+
+
+class Conversation(ConversationBody):
+    messages = Items(ChatMessage, MAX_MESSAGES, least=1, required=True)
+    tools = Items(ChatTool, MAX_TOOLS, load_default=list)
+    tool_choice = Either({str: one_of("none", "auto", "required"), dict: fields.Nested(NamedTool)}, load_default="auto")
+    continue_final_message, add_generation_prompt = Boolean(), Boolean()
+
+
+class ChatBody(Conversation, OpenAiBody):
+    logprobs = Boolean()
+    top_logprobs = Integer(0, MAX_TOP_LOGPROBS)
+    verbosity = Unsupported("medium")
+    modalities = Unsupported(["text"])
+    functions, function_call = Unsupported(instead="tools"), Unsupported("none", "auto", instead="tool_choice")
+    audio, echo = Unsupported(), Unsupported(False, instead="/v1/completions")
+    web_search_options = Unsupported()
+
+
+def chat_of(body: Json) -> Chat:
+    choice = body["tool_choice"]
+    if isinstance(choice, dict):
+        return make_chat(body, body["messages"], body["tools"], named_tool=choice["function"]["name"])
+    return make_chat(body, body["messages"], body["tools"], choice)
+
+
+@post(routes, "/v1/chat/completions", schema=ChatBody())
+def chat_completions(body: Json) -> Response:
+    """Generate the next turn of a conversation."""
+    if body.get("top_logprobs") and not body.get("logprobs"):
+        raise RequestError("top_logprobs: needs logprobs to be true.", "top_logprobs")
+    task = make_openai_task(body, (chat_of(body),), body.get("top_logprobs", 0) if body.get("logprobs") else None)
+    return generate(body.get("model"), task, ChatWire(body), body["stream"])
+
+
+class ChatWire(OpenAiWire):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def whole_choice(self, choice: Choice) -> Json:
+        content, calls = choice.text_of(Kind.TEXT), choice.calls
+        message: Json = {"role": "assistant", "content": content or (None if calls else "")}
+        if reasoning := choice.text_of(Kind.REASONING):
+            message |= _reasoning(reasoning)
+        if calls:
+            message["tool_calls"] = [_call(block, block.text) for block in calls]
+        return {
+            "message": message,
+            "logprobs": None if self.reply.task.logprobs is None else _logprobs(choice.logprobs),
+        }
+
+    def chunk_choices(self, choice: Choice, changes: list[Change], delta: Delta) -> list[Json]:
+        payloads = [{"role": "assistant", "content": ""}] if choice.deltas == 1 else []
+        payloads += map(_payload, changes)
+        if delta.ending or (not payloads and self.has_more_than_text(delta)):
+            payloads.append({})
+        chunks: list[Json] = [{"delta": payload} for payload in payloads]
+        if delta.logprobs:
+            chunks[-2 if delta.ending and changes else -1]["logprobs"] = _logprobs(delta.logprobs)
+        return chunks
+
+
+def _payload(change: Change) -> Json:
+    block, text, is_new = change
+    if block.kind is Kind.TEXT:
+        return {"content": text}
+    if block.kind is Kind.REASONING:
+        return _reasoning(text)
+    call = _call(block, "") if is_new else {"function": {"arguments": text}}
+    return {"tool_calls": [{"index": block.call_index, **call}]}
+
+
+def _reasoning(text: str) -> Json:
+    return {"reasoning_content": text, "reasoning": text}
+
+
+def _call(block: Block, arguments: str) -> Json:
+    return {"id": f"call_{block.uid}", "type": "function", "function": {"name": block.name, "arguments": arguments}}
+
+
+def logprob_entries(logprobs: list[Logprob]) -> list[Json]:
+    def entry(piece: bytes, value: float | None) -> Json:
+        return {"token": token_text(piece), "logprob": value, "bytes": list(piece)}
+
+    return [entry(piece, value) | {"top_logprobs": [entry(*other) for other in top]} for piece, value, top in logprobs]
+
+
+def _logprobs(logprobs: list[Logprob]) -> Json:
+    return {"content": logprob_entries(logprobs)}

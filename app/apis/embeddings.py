@@ -1,0 +1,77 @@
+"""POST /v1/embeddings and /v1/rerank"""
+
+import base64
+import secrets
+from array import array
+
+from flask import Blueprint, Response
+from marshmallow import fields
+
+from app.apis.endpoint import post
+from app.apis.fields import MAX_PROMPTS, Body, Boolean, Either, Inputs, Integer, Items, Unsupported, ignored, one_of
+from app.assembler import json_response
+from app.exchange import Exchange, current_exchange
+from workers.messages import Embed, Json, Rerank, Vectors
+
+routes = Blueprint("embeddings", __name__)
+
+
+class EmbeddingBody(Body):
+    model = fields.String()
+    input = Inputs(required=True)
+    encoding_format = one_of("float", "base64")
+    dimensions = Integer(1)
+    truncate_prompt_tokens = Unsupported()
+    user = ignored()
+
+
+class Document(Body):
+    text = fields.String(required=True)
+
+
+class RerankBody(Body):
+    model = fields.String()
+    query = fields.String(required=True)
+    documents = Items(
+        Either({str: fields.String(), dict: fields.Nested(Document)}), MAX_PROMPTS, least=1, required=True
+    )
+    top_n = Integer()
+    return_documents = Boolean(load_default=False)
+    truncate_prompt_tokens, max_tokens_per_doc = Unsupported(), Unsupported()
+
+
+@post(routes, "/v1/embeddings", schema=EmbeddingBody())
+def embeddings(body: Json) -> Response:
+    """Embed each input as a vector of length 1."""
+    exchange = current_exchange()
+    exchange.submit(body.get("model"), Embed(body["input"], body.get("dimensions")))
+    as_text = body.get("encoding_format") == "base64"
+    data = [
+        {
+            "object": "embedding",
+            "index": i,
+            "embedding": base64.b64encode(row).decode() if as_text else array("f", row).tolist(),
+        }
+        for i, row in enumerate(exchange.result(Vectors).rows)
+    ]
+    return json_response({"object": "list", "data": data, **_summary(exchange)})
+
+
+@post(routes, "/v1/rerank", schema=RerankBody())
+def rerank(body: Json) -> Response:
+    """Order documents by their relevance to a query."""
+    exchange = current_exchange()
+    texts = tuple(document if isinstance(document, str) else document["text"] for document in body["documents"])
+    exchange.submit(body.get("model"), Rerank(body["query"], texts))
+    scores = [array("f", row)[0] for row in exchange.result(Vectors).rows]
+    best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.get("top_n") or None]
+    results = [
+        {"index": i, "relevance_score": scores[i]}
+        | ({"document": {"text": texts[i]}} if body["return_documents"] else {})
+        for i in best
+    ]
+    return json_response({"id": f"rerank-{secrets.token_hex(12)}", "results": results, **_summary(exchange)})
+
+
+def _summary(exchange: Exchange) -> Json:
+    return {"model": exchange.model, "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), exchange.prompt_tokens)}

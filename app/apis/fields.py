@@ -1,0 +1,160 @@
+"""Marshmallow fields that take JSON's types strictly, and the limits that requests must keep to."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+from marshmallow import EXCLUDE, Schema, ValidationError, fields, pre_load, validate
+
+from workers.messages import Json
+from workers.text.dialects import TOOL_NAME
+
+MAX_MESSAGES = 10_000
+MAX_CONTENT_PARTS = 1_000
+MAX_CHOICES = 128  # n
+MAX_PROMPTS = 2_048  # times n; also the inputs of an embedding request and the documents to rerank
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1_024
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 1 << 19
+MAX_TOP_LOGPROBS = 20
+MAX_TOKEN_IDS = 1 << 20
+_INT64 = 2**63 - 1
+
+
+class Body(Schema):
+    """In every object, null means absent and an unknown field is ignored."""
+
+    class Meta:
+        unknown = EXCLUDE
+
+    error_messages = {"type": "Not an object."}  # noqa: RUF012
+
+    @pre_load
+    def _drop_nulls(self, data: Any, **_: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class Integer(fields.Integer):
+    def __init__(self, least: int = 0, most: int = _INT64, **options: Any) -> None:
+        super().__init__(strict=True, validate=validate.Range(least, most), **options)
+
+    def _validated(self, value: Any) -> int:
+        return super()._validated(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+class Number(fields.Float):
+    def __init__(self, least: float, most: float, **options: Any) -> None:
+        super().__init__(validate=validate.Range(least, most), **options)
+
+    def _validated(self, value: Any) -> float:
+        if isinstance(value, str):
+            raise self.make_error("invalid")
+        return super()._validated(value)
+
+
+class Boolean(fields.Boolean):
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> bool:
+        if not isinstance(value, bool):
+            raise self.make_error("invalid")
+        return value
+
+
+class Items(fields.List[Any]):
+    """A list whose length is checked before its items, so that an overlong one is refused at once."""
+
+    def __init__(self, item: fields.Field[Any] | type[Schema], most: int, least: int = 0, **options: Any) -> None:
+        inner = item if isinstance(item, fields.Field) else fields.Nested(item)
+        self._length = validate.Length(least, most, error="Must have from {min} to {max} items.")
+        super().__init__(inner, validate=self._length, **options)
+
+    def _deserialize(self, value: Any, *args: Any, **options: Any) -> list[Any]:
+        if not isinstance(value, list):
+            raise self.make_error("invalid")
+        return super()._deserialize(self._length(value), *args, **options)
+
+
+class TokenIds(fields.Field[tuple[int, ...]]):
+    """The worker, which knows the vocabulary, checks their range."""
+
+    def __init__(self, most: int = MAX_TOKEN_IDS, **options: Any) -> None:
+        super().__init__(metadata={"type": "array", "items": {"type": "integer"}, "maxItems": most}, **options)
+        self._most = most
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> tuple[int, ...]:
+        if not isinstance(value, list) or len(value) > self._most or not set(map(type, value)) <= {int}:
+            raise ValidationError(f"Must be a list of up to {self._most} token ids.")
+        return tuple(value)
+
+
+class JsonObject(fields.Field[Json]):
+    """An object of the caller's own design, such as a schema."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(metadata={"type": "object"}, **options)
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> Json:
+        if not isinstance(value, dict):
+            raise ValidationError("Not an object.")
+        if len(orjson.dumps(value)) > MAX_SCHEMA_BYTES:
+            raise ValidationError(f"Over the limit of {MAX_SCHEMA_BYTES} bytes.")
+        return value
+
+
+class Either(fields.Field[Any]):
+    """One of several fields, chosen by the value's JSON type."""
+
+    def __init__(self, by_type: Mapping[type, fields.Field[Any]], **options: Any) -> None:
+        super().__init__(**options)
+        self.by_type = by_type
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> Any:
+        if type(value) not in self.by_type:
+            names = {str: "a string", list: "a list", dict: "an object", int: "an integer", bool: "a boolean"}
+            raise ValidationError(f"Must be {' or '.join(names[kind] for kind in self.by_type)}.")
+        return self.by_type[type(value)].deserialize(value)
+
+
+class Inputs(Either):
+    """A text, a list of token ids, or a list of either, always loaded as a tuple of inputs."""
+
+    def __init__(self, **options: Any) -> None:
+        one = Either({str: fields.String(), list: TokenIds()})
+        super().__init__({str: fields.String(), list: Items(one, MAX_PROMPTS, least=1)}, **options)
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> tuple[str | tuple[int, ...], ...]:
+        if isinstance(value, list) and value and type(value[0]) is int:
+            return (TokenIds().deserialize(value),)
+        loaded = super()._deserialize(value)
+        return (loaded,) if isinstance(loaded, str) else tuple(loaded)
+
+
+class Unsupported(fields.Field[Any]):
+    """A field of some other server's that would change the reply. Only its no-op values are accepted."""
+
+    def __init__(self, *no_ops: Any, instead: str = "") -> None:
+        self._no_ops: tuple[Any, ...] = (*no_ops, "", [], {})
+        self._message = "Not supported." + (f" Use {instead}." if instead else "")
+        super().__init__(metadata={"description": self._message, "deprecated": True})
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> None:
+        if value not in self._no_ops:
+            raise ValidationError(self._message)
+
+
+def ignored() -> fields.Raw:
+    """Bookkeeping that cannot change a reply."""
+    return fields.Raw(metadata={"description": "Accepted and ignored."})
+
+
+def one_of(*choices: str, **options: Any) -> fields.String:
+    return fields.String(validate=validate.OneOf(choices), **options)
+
+
+def tool_name(**options: Any) -> fields.String:
+    rule = validate.Regexp(f"^{TOOL_NAME}\\Z", error="Must be 1 to 128 letters, digits or any of _ - . : /")
+    return fields.String(validate=rule, **options)
+
+
+def stop_strings() -> Items:
+    return Items(fields.String(validate=validate.Length(max=MAX_STOP_CHARS)), MAX_STOPS)

@@ -1,0 +1,153 @@
+"""The request fields that all generating APIs share, and the Generate task that they make."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import orjson
+from marshmallow import ValidationError, fields, post_load, validate
+
+from app.apis.fields import (
+    MAX_STOPS,
+    MAX_TOKEN_IDS,
+    Body,
+    Boolean,
+    Either,
+    Integer,
+    Items,
+    JsonObject,
+    Number,
+    TokenIds,
+    Unsupported,
+    ignored,
+    one_of,
+    stop_strings,
+)
+from workers.errors import RequestError
+from workers.messages import Chat, Format, Generate, Json, Limits, Message, Prompt, Sampling, Tool
+
+T = TypeVar("T")
+ANY_OBJECT = {"type": "object"}
+TEXT_ONLY = "This server takes text only: no images, audio or files."
+_MOST_CHOICE_OPTIONS = 10_000
+_grammar_text = validate.Length(1, 1 << 19)
+
+
+class LogitBias(fields.Field[dict[int, float]]):
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> dict[int, float]:
+        if isinstance(value, dict) and len(value) <= MAX_TOKEN_IDS:
+            with suppress(ValueError):
+                if all(type(bias) in (int, float) and -100 <= bias <= 100 for bias in value.values()):
+                    return {int(token): float(bias) for token, bias in value.items()}
+        raise ValidationError("Must map token ids to numbers from -100 to 100.")
+
+
+class StructuredOutputs(Body):
+    json = Either({dict: JsonObject(), str: fields.String(validate=_grammar_text)})
+    json_object = Boolean()
+    regex = fields.String(validate=_grammar_text)
+    choice = Items(fields.String(), _MOST_CHOICE_OPTIONS, least=1)
+    grammar = fields.String(validate=_grammar_text)
+    structural_tag = Unsupported()
+    whitespace_pattern = Unsupported()
+
+    @post_load
+    def _as_format(self, data: Json, **_: Any) -> Format | None:
+        if data.pop("json_object", False):
+            data.setdefault("json", ANY_OBJECT)
+        if isinstance(data.get("json"), str):
+            try:
+                data["json"] = JsonObject().deserialize(orjson.loads(data["json"]))
+            except (ValueError, TypeError):
+                raise ValidationError("Not a JSON schema.", "json") from None
+        kinds: list[Any] = [kind for kind, value in data.items() if value is not None]
+        formats = [Format(kind, data[kind], f"structured_outputs.{kind}") for kind in kinds]
+        if len(formats) > 1:
+            raise ValidationError("Give only one of json, json_object, regex, choice and grammar.")
+        return formats[0] if formats else None
+
+
+class GenerationBody(Body):
+    """Fields are named as Sampling, Limits and Generate name them, which is how they get there."""
+
+    model = fields.String()
+    stream = Boolean(load_default=False)
+    temperature = Number(0, 100)
+    top_p = Number(0, 1)
+    top_k = Integer(-1)
+    min_p = Number(0, 1)
+    presence_penalty = Number(-2, 2)
+    frequency_penalty = Number(-2, 2)
+    repetition_penalty = Number(0.01, 100)
+    logit_bias = LogitBias(metadata={"type": "object", "additionalProperties": {"type": "number"}})
+    seed = Integer(-(2**63), 2**64 - 1)
+    min_tokens = Integer()
+    ignore_eos = Boolean()
+    stop = Either({str: stop_strings().inner, list: stop_strings()})
+    stop_token_ids = TokenIds(MAX_STOPS)
+    max_time = Number(0, 1e9)
+    structured_outputs = fields.Nested(StructuredOutputs)
+    cache_prompt = Boolean()
+    cache_salt = fields.String(validate=validate.Length(max=1024))
+    user, metadata, store, service_tier, safety_identifier = (ignored() for _ in range(5))
+    prompt_cache_key, prompt_cache_retention = ignored(), ignored()
+
+
+class ConversationBody(Body):
+    """What chat-like requests add."""
+
+    parallel_tool_calls = Boolean()
+    reasoning_effort = one_of("none", "minimal", "low", "medium", "high", "xhigh", "max")
+    chat_template_kwargs = JsonObject()
+    thinking_budget_tokens, reasoning_budget_tokens, thinking_token_budget = (Integer(-1) for _ in range(3))
+    answer_reserve_tokens = Integer()
+
+
+def json_text(arguments: str | Json) -> str:
+    return arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
+
+
+def make_chat(
+    body: Json, messages: list[Message], tools: list[Tool], tool_choice: str = "auto", named_tool: str | None = None
+) -> Chat:
+    """A named tool makes the call required."""
+    names = {tool.name for tool in tools}
+    if len(names) < len(tools):
+        raise RequestError("tools: two tools have the same name.", "tools")
+    if named_tool is not None and named_tool not in names:
+        raise RequestError(f"tool_choice: {named_tool[:128]} is not among the tools.", "tool_choice")
+    if tool_choice == "required" and not tools:
+        raise RequestError("tool_choice: a call is required, but there are no tools.", "tool_choice")
+    effort = {"reasoning_effort": body["reasoning_effort"]} if "reasoning_effort" in body else {}
+    return Chat(
+        tuple(messages),
+        tuple(tools),
+        "required" if named_tool else tool_choice,  # type: ignore[arg-type]
+        named_tool,
+        template_kwargs=effort | body.get("chat_template_kwargs", {}),
+        continue_final_message=body.get("continue_final_message", not body.get("add_generation_prompt")),
+        add_generation_prompt=body.get("add_generation_prompt", True),
+    )
+
+
+def make_task(body: Json, prompts: tuple[Prompt, ...], **translated: Any) -> Generate:
+    """`translated` holds what an API spells in its own way, under our names; None means absent."""
+    values = body | {name: value for name, value in translated.items() if value is not None}
+    stop = values.get("stop", ())
+    values["stop"] = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
+    values["top_k"] = max(values.get("top_k", 0), 0)
+    spellings = ("thinking_budget_tokens", "reasoning_budget_tokens", "thinking_token_budget")
+    budget = next((values[name] for name in spellings if name in values), None)
+    values["thinking_budget_tokens"] = 2**63 if budget == -1 else budget  # -1 lifts the model's default too
+    if structured := values.get("structured_outputs"):
+        if values.get("format"):
+            raise RequestError("structured_outputs: the request has another answer format too.", "structured_outputs")
+        values["format"] = structured
+    limits = _from(Limits, values)
+    if limits.max_tokens is not None and limits.min_tokens > limits.max_tokens:
+        raise RequestError("min_tokens: must not be above max_tokens.", "min_tokens")
+    return _from(Generate, values | {"prompts": prompts, "sampling": _from(Sampling, values), "limits": limits})
+
+
+def _from(kind: type[T], values: Json) -> T:
+    return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values})  # type: ignore[arg-type]

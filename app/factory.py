@@ -1,0 +1,70 @@
+"""Build the Flask app: routes, and what happens before and after each."""
+
+import logging
+import socket
+import struct
+
+from flask import Flask, Response, g, request
+from werkzeug.exceptions import HTTPException
+
+from app import access
+from app.apis import chat, completions, embeddings, status, tokens
+from app.apis.endpoint import error_response
+from app.exchange import Exchange, current_exchange
+from app.keys import Keyring
+from app.service import Service
+from app.settings import Settings
+from workers.errors import RequestError, interrupted
+from workers.pool.run_directory import RunDirectory
+
+log = logging.getLogger("lastword.server")
+_APIS = (chat, completions, embeddings, tokens, status)
+
+
+def create_app(settings: Settings, keyring: Keyring, directory: RunDirectory) -> Flask:
+    service = Service(settings.server, keyring, directory)
+    seconds, fraction = divmod(settings.server.stall_timeout, 1)
+    stall_timeout = struct.pack("ll", int(seconds), int(fraction * 1e6))
+    app = Flask("app")
+    app.url_map.strict_slashes = False
+    for api in _APIS:
+        app.register_blueprint(api.routes)
+
+    @app.before_request
+    def begin() -> None:
+        exchange = g.exchange = Exchange(service, request)
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # or a stalled client would hold a thread for good
+            exchange.socket.setsockopt(socket.SOL_SOCKET, option, stall_timeout)
+        exchange.key = access.identify(service, request)
+        access.authorize(exchange.key, request)
+
+    @app.after_request
+    def finish(response: Response) -> Response:
+        exchange = current_exchange()
+        response.headers["X-Request-ID"] = exchange.request_id
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        if not response.is_streamed:
+            exchange.release()
+        response.direct_passthrough = False  # or a file's response would skip the call below
+        response.call_on_close(lambda: exchange.close(response.status_code))
+        return response
+
+    @app.errorhandler(Exception)
+    def refuse(error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            code = error.name.lower().replace(" ", "_")
+            failure = RequestError(
+                f"{request.method} {request.path[:200]}: {error.name}.", None, code, error.code or 400
+            )
+        elif isinstance(error, RequestError):
+            failure = error
+        else:
+            log.error("A request failed", exc_info=error)
+            failure = interrupted("The server failed on this request.", "internal_error")
+        current_exchange().error = failure
+        response = error_response(failure)
+        if allowed := getattr(error, "valid_methods", None):
+            response.headers["Allow"] = ", ".join(allowed)
+        return response
+
+    return app

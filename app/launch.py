@@ -1,0 +1,99 @@
+"""From settings to running model workers. Heavy imports stay in children, as HTTP workers fork from this process."""
+
+import functools
+import ipaddress
+import json
+import re
+import socket
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from app.keys import Keyring
+from app.settings import ServerSettings, Settings
+from workers.errors import StartupError
+from workers.pool.hardware import visible_gpus
+from workers.pool.placement import place
+from workers.pool.run_directory import RunDirectory
+from workers.pool.supervisor import elect, python_module
+from workers.settings import ModelSettings, WorkerPlan
+
+
+def served_name(settings: ModelSettings) -> str:
+    path = Path(settings.model).expanduser()
+    if settings.name:
+        return settings.name
+    if path.is_dir():
+        return path.resolve().name
+    return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem) if path.exists() else settings.model.partition("@")[0]
+
+
+@functools.cache
+def build_info() -> dict[str, Any]:
+    process = python_module("workers.build_info", stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    output, errors = process.communicate()
+    if process.returncode:
+        raise StartupError(f"llama-cpp-python does not load: {errors.decode(errors='replace').strip()[-300:]}")
+    return dict(json.loads(output))
+
+
+def plan_workers(settings: Settings) -> list[WorkerPlan]:
+    """Everything but the models' paths, so that no download comes before a fault that could be found at once."""
+    server, names = settings.server, list[str]()
+    for model in settings.models:
+        names += {served_name(model), *model.aliases}
+        if model.chat_template and not Path(model.chat_template).is_file():
+            raise StartupError(f"chat_template: there is no file {model.chat_template}.")
+        if model.cache_tokens and (model.context_length or 0) > model.cache_tokens:
+            raise StartupError("cache_tokens must be at least context_length, or the longest request could not run.")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise StartupError(f"Two models answer to {twice[0]}. Give one another name.")
+    common: dict[str, Any] = {"freeze_timeout": server.freeze_timeout, "log_level": server.log_level}
+    unplaced = [WorkerPlan(served_name(model), "", model, **common) for model in settings.models]
+    return place(unplaced, visible_gpus(), lambda: bool(build_info()["gpu"]))
+
+
+def fetch(model: ModelSettings) -> str:
+    """The GGUF's path. A failure has printed its own message."""
+    revision = ["--revision", model.revision] if model.revision else []
+    process = python_module("app.cli", "pull", *revision, "--", model.model, stdout=subprocess.PIPE)
+    output, _ = process.communicate()
+    if process.returncode:
+        raise SystemExit(1)
+    return output.decode().strip()
+
+
+def check_exposure(host: str, settings: ServerSettings, keyring: Keyring) -> None:
+    try:
+        addresses = [str(info[4][0]) for info in socket.getaddrinfo(host or "0.0.0.0", None)]
+    except (OSError, UnicodeError):
+        raise StartupError(f"host: {host} is not an address or a name of this machine.") from None
+    if not (keyring or settings.allow_no_key or all(ipaddress.ip_address(a).is_loopback for a in addresses)):
+        raise StartupError(
+            f"Listening on {host} without a key would let anyone who reaches it use the model. "
+            "Set LASTWORD_API_KEY or keys_file, or pass --allow-no-key."
+        )
+
+
+def check_port(host: str, port: int) -> None:
+    """gunicorn would find out only after the models had loaded, and then try five times."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0].lower()
+        raise StartupError(
+            f"Cannot listen on {host} port {port}: {reason}. Choose another with --host or --port."
+        ) from None
+
+
+def start_workers(directory: RunDirectory) -> None:
+    """Returns once every worker serves."""
+    places = range(len(directory.plans))
+    supervisor = elect(directory)
+    while not all(directory.ready(index) for index in places):
+        if failure := next(filter(None, map(directory.failure, places)), None):
+            raise StartupError(failure)
+        if supervisor and supervisor.poll() is not None:
+            raise StartupError("The supervisor ended before the models were loaded.")
+        time.sleep(0.02)

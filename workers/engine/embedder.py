@@ -1,0 +1,143 @@
+"""The engine for models that pool: embeddings and reranking, batched across requests."""
+
+import unicodedata
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from workers.engine.desk import Desk, Ticket
+from workers.engine.llama import Batch, Context, Model
+from workers.engine.prompts import Prompts, too_long
+from workers.errors import RequestError
+from workers.messages import Embed, Load, Rerank, Vectors
+from workers.settings import WorkerPlan
+from workers.text.vocabulary import TooLong
+
+_DEFAULT_CONTEXT_CAP = 8192  # a whole input must go through in one step
+_SEQUENCES = 64
+# Attention is paid across all inputs of a step, so beyond this a CPU loses more than batching gains.
+_STEP_TOKENS_CPU, _STEP_TOKENS_GPU = 256, 2048
+
+
+@dataclass(eq=False)
+class Inputs:
+    ticket: Ticket
+    token_lists: list[list[int]]
+    rows: list[bytes] = field(default_factory=list)
+    taken: int = 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.token_lists))
+
+
+class Embedder:
+    def __init__(self, model: Model, prompts: Prompts, plan: WorkerPlan) -> None:
+        self.desk = Desk(self._prepare, prompts.look_up)
+        self.desk.free_places = _SEQUENCES
+        declared = model.trained_context
+        self.context_length = min(plan.settings.context_length or _DEFAULT_CONTEXT_CAP, declared)
+        self._model, self._vocabulary = model, prompts.vocabulary
+        self._step_tokens = _STEP_TOKENS_GPU if plan.gpus else _STEP_TOKENS_CPU
+        size = max(self.context_length, self._step_tokens)
+        self._context = Context(model, size, _SEQUENCES, size, plan.threads)
+        self._document_offset = int(model.metadata("lastword.document_token_offset") or 0)
+        self._rerank_template = model.chat_template("rerank")
+        # An uncased BERT drops accents after decomposing. llama.cpp decomposes only partly, and loses Hangul.
+        self._decomposes = self._vocabulary.encode("É") == self._vocabulary.encode("e")
+        self._queue: deque[Inputs] = deque()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._queue
+
+    def load(self) -> Load:
+        return Load(running=sum(inputs.ticket.started for inputs in list(self._queue)), waiting=self.desk.waiting)
+
+    def add(self, inputs: Inputs) -> None:
+        self._queue.append(inputs)
+
+    def step(self) -> None:
+        batch, owners = self._fill()
+        self.desk.flush()
+        vectors = self._context.pool(batch) if owners else {}
+        for sequence_id, inputs in enumerate(owners):
+            vector, task = vectors[sequence_id], inputs.ticket.job.task
+            if isinstance(task, Embed):
+                vector = vector[: task.dimensions]
+                vector /= np.linalg.norm(vector) or 1
+            inputs.rows.append(vector.astype("<f4").tobytes())
+            if len(inputs.rows) == len(inputs.token_lists):
+                self.desk.send(inputs.ticket, Vectors(inputs.ticket.job.id, inputs.rows))
+                self.desk.close(inputs.ticket)
+        self.desk.flush()
+
+    def _fill(self) -> tuple[Batch, list[Inputs]]:
+        """Jobs of the highest priority take turns, an input each, so that a large one holds up no small one."""
+        batch, owners = Batch(), list[Inputs]()
+        while self._queue and len(owners) < _SEQUENCES:
+            inputs = max(self._queue, key=lambda waiting: waiting.ticket.job.priority)
+            tokens = inputs.token_lists[inputs.taken]
+            if owners and len(batch.tokens) + len(tokens) > self._step_tokens:
+                break
+            self._queue.remove(inputs)
+            if self.desk.start(inputs.ticket):
+                batch.add(len(owners), 0, tokens, range(len(tokens)))
+                owners.append(inputs)
+                inputs.taken += 1
+                if inputs.taken < len(inputs.token_lists):
+                    self._queue.append(inputs)
+        return batch, owners
+
+    def _prepare(self, ticket: Ticket) -> Inputs:
+        task = ticket.job.task
+        if isinstance(task, Rerank) and self._model.is_reranker:
+            query = self._encode(task.query, "query")
+            param, lists = "documents", (self._pair(task.query, query, document) for document in task.documents)
+        elif isinstance(task, Embed) and not self._model.is_reranker:
+            if (task.dimensions or 0) > self._model.pooled_width:
+                raise RequestError(f"dimensions: this model has {self._model.pooled_width}.", "dimensions")
+            param, lists = "input", (self._input(value) for value in task.inputs)
+        else:
+            route = "/v1/rerank" if self._model.is_reranker else "/v1/embeddings"
+            raise RequestError(f"model: this model serves {route} only.", "model")
+        token_lists = []
+        for index, tokens in enumerate(lists):
+            if len(tokens) > self.context_length:
+                raise too_long(f"{param}[{index}]", len(tokens), self.context_length)
+            if not tokens:
+                raise RequestError(f"{param}[{index}]: the input is empty.", param)
+            token_lists.append(tokens)
+        return Inputs(ticket, token_lists)
+
+    def _input(self, value: str | tuple[int, ...]) -> list[int]:
+        table = self._vocabulary.table
+        if isinstance(value, str):
+            return [*table.prefix, *self._encode(value, "input"), *table.suffix]
+        self._vocabulary.check(value, "input")
+        if value[: len(table.prefix)] != table.prefix:
+            # LangChain sends ids from OpenAI's vocabulary by default, which would give a wrong vector silently.
+            raise RequestError(
+                "input: these token ids are not this model's, whose inputs begin with "
+                f"{table.prefix[0]}. Send text; in LangChain, set check_embedding_ctx_length=False.",
+                "input",
+            )
+        return list(value)
+
+    def _pair(self, query_text: str, query: list[int], document: str) -> list[int]:
+        vocabulary, table = self._vocabulary, self._vocabulary.table
+        if self._rerank_template:
+            before, _, after = self._rerank_template.partition("{document}")
+            guarded = vocabulary.guard(query_text)
+            text = before.replace("{query}", guarded) + vocabulary.guard(document) + after.replace("{query}", guarded)
+            return vocabulary.encode(text)
+        second = [token + self._document_offset for token in (*self._encode(document, "documents"), *table.suffix)]
+        return [*table.prefix, *query, *table.suffix, *table.separator, *second]
+
+    def _encode(self, text: str, param: str) -> list[int]:
+        text = unicodedata.normalize("NFD", text) if self._decomposes else text
+        try:
+            return self._vocabulary.encode(self._vocabulary.guard(text), self.context_length)
+        except TooLong as over:
+            raise too_long(param, f"more than {over.args[0]}", self.context_length) from None

@@ -1,0 +1,210 @@
+"""The generating engine's step: admit, plan, decode, sample, send."""
+
+import time
+
+from workers.engine.admission import Admission
+from workers.engine.cache import PrefixCache, Slot
+from workers.engine.costs import calibrate
+from workers.engine.desk import Desk
+from workers.engine.drafts import DraftLibrary
+from workers.engine.llama import Batch, Context, Floats
+from workers.engine.planner import Feed, Planner
+from workers.engine.prompts import Prompts
+from workers.engine.request import Preparer, Request
+from workers.engine.sequence import Sequence
+from workers.messages import Load
+from workers.settings import ModelSettings
+
+_MOST_TOKENS_HELD = 8
+_WHOLE_REPLY_INTERVAL = 0.5
+_WAITING_CHECK_INTERVAL = 0.02
+_DRAFT_LEAD_IN_TOKENS = 8
+
+
+class Generator:
+    def __init__(self, context: Context, prompts: Prompts, settings: ModelSettings, context_length: int) -> None:
+        self.desk = Desk(Preparer(prompts, settings, context_length).prepare, prompts.look_up)
+        self._context, self._settings = context, settings
+        self._costs = calibrate(context)
+        self._cache = PrefixCache(context)
+        # Half of the ids are left for checkpoints and for the snapshots that drafts go back to.
+        self._admission = Admission(
+            self._cache, min(settings.max_running, context.sequences // 2, context.batch_tokens // 2)
+        )
+        self._planner = Planner(self._cache, self._costs, context.max_outputs)
+        self._drafts = DraftLibrary()
+        self._drafted = self._accepted = 0
+        self._streams_sent_at = self._waiting_checked_at = 0.0
+        self._steps_unsent = 0
+        self.desk.free_places = self._admission.max_running
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._admission.running or self._admission.has_waiting)
+
+    def load(self) -> Load:
+        """Read from another thread, so it only counts."""
+        cache, admission = self._cache, self._admission
+        running = len(admission.running)
+        filled = cache.capacity - cache.free_tokens
+        return Load(
+            running, self.desk.waiting, cache.busy_tokens, filled, admission.preemptions, self._drafted, self._accepted
+        )
+
+    def add(self, request: Request) -> None:
+        self._admission.add(request)
+
+    def step(self) -> None:
+        now = time.monotonic()
+        self._drop_unwanted(now)
+        for sequence in self._admission.admit():
+            self._begin(sequence, now)
+        feeds = self._plan(now)
+        size = sum(len(feed.tokens) for feed in feeds)
+        self.desk.free_places = (
+            0 if self._admission.has_waiting else self._admission.max_running - len(self._admission.running)
+        )
+        # Sending comes just before the decode, which frees the GIL for the threads that carry the events.
+        self._send_due(now, self._costs.seconds(size))
+        if feeds:
+            self._decode(feeds, size)
+            if self.is_idle:
+                self.desk.free_places = self._admission.max_running
+                self.desk.flush()
+
+    def _drop_unwanted(self, now: float) -> None:
+        def is_unwanted(sequence: Sequence) -> bool:
+            return sequence.ticket.closed or now > sequence.request.deadline
+
+        unwanted = list(filter(is_unwanted, self._admission.running))
+        for sequence in unwanted:
+            self._admission.remove(sequence)
+        if self._admission.has_waiting and (unwanted or now > self._waiting_checked_at + _WAITING_CHECK_INTERVAL):
+            self._waiting_checked_at = now
+            unwanted += self._admission.take_waiting(is_unwanted)
+        for sequence in unwanted:
+            request = sequence.request
+            if self._start(request):
+                unbegun = (Sequence(request) for _ in range(request.choices - request.choices_begun))
+                for expired in (sequence, *unbegun):
+                    expired.expire()
+                    self._send_last(expired, now)
+
+    def _start(self, request: Request) -> bool:
+        ids = tuple(seed.tokens for seed in request.seeds) if request.task.return_token_ids else ()
+        return self.desk.start(request.ticket, ids)
+
+    def _begin(self, sequence: Sequence, now: float) -> None:
+        request = sequence.request
+        if not self._start(request):
+            self._admission.remove(sequence)
+            return
+        if self._settings.speculation and not sequence.is_seeded and not sequence.drafter:
+            sequence.drafter = self._drafts.drafter(request.scope, sequence.tokens, sequence.sampler.is_greedy)
+        try:
+            sequence.take_forced_tokens()
+        except Exception as error:
+            self.desk.fail(sequence.ticket, error)
+        if sequence.is_done:
+            self._finish(sequence, now)
+        elif sequence.is_seeded:
+            # Evicting later would move its cells, and their order is the order in which attention is summed.
+            self._cache.catch_up(sequence.slot, sequence.tokens, sequence.reusable_length)
+            sequence.note_prompt_progress(from_cache=True)
+            self._cache.make_room(sequence.pending + sequence.policy.budget * request.choices)
+
+    def _plan(self, now: float) -> list[Feed]:
+        while self._admission.running:
+            self._cache.make_room(self._context.batch_tokens // 8)  # so that a full cache leaves drafts some
+            feeds = self._planner.plan(self._admission.running, now)
+            if self._cache.make_room(sum(len(feed.tokens) for feed in feeds)):
+                return feeds
+            self._admission.preempt_one()
+        return []
+
+    def _decode(self, feeds: list[Feed], size: int) -> None:
+        batch = Batch()
+        snapshots: dict[int, Slot] = {}
+        for feed in feeds:
+            slot = feed.sequence.slot
+            batch.add(slot.id, feed.start, feed.tokens, feed.outputs)
+            if feed.drafted and self._cache.is_recurrent:
+                snapshots[slot.id] = self._cache.snapshot(slot)
+        began = time.monotonic()
+        logits = self._context.decode(batch)
+        now = time.monotonic()
+        self._costs.observe(size, now - began)
+        row = 0
+        for feed in feeds:
+            sequence, rows = feed.sequence, len(feed.outputs)
+            self._cache.extend(sequence.slot, feed.tokens)
+            try:
+                self._absorb(feed, logits[row : row + rows])
+            except Exception as error:
+                self.desk.fail(sequence.ticket, error)
+            row += rows
+            if feed.drafted:
+                self._discard_wrong_drafts(feed, snapshots.get(sequence.slot.id))
+            if len(sequence.slot.tokens) in sequence.checkpoints:
+                sequence.checkpoints.remove(len(sequence.slot.tokens))
+                self._cache.checkpoint(sequence.slot)
+            if sequence.is_done:
+                self._finish(sequence, now)
+
+    def _absorb(self, feed: Feed, rows: Floats) -> None:
+        """Use each row whose tokens, drafts included, have turned out to be the sequence's own."""
+        sequence, tokens = feed.sequence, feed.sequence.tokens
+        if feed.start < sequence.prompt_length:
+            sequence.note_prompt_progress(from_cache=False)
+        for row, position in enumerate(feed.outputs):
+            if position + 1 < sequence.prompt_length:
+                sequence.score(rows[row])
+            elif sequence.policy.ending or tokens[position] != feed.tokens[position - feed.start]:
+                break
+            elif position + 1 == len(tokens):
+                sequence.advance(rows[row])
+
+    def _discard_wrong_drafts(self, feed: Feed, snapshot: Slot | None) -> None:
+        slot, tokens = feed.sequence.slot, feed.sequence.tokens
+        length = first_draft = len(slot.tokens) - feed.drafted
+        while length < min(len(slot.tokens), len(tokens) - 1) and slot.tokens[length] == tokens[length]:
+            length += 1
+        self._drafted += feed.drafted
+        self._accepted += length - first_draft
+        if snapshot is None:
+            self._cache.truncate(slot, length)
+            return
+        if length < len(slot.tokens):
+            self._cache.restore(slot, snapshot)
+        self._cache.close(snapshot, keep=False)
+
+    def _finish(self, sequence: Sequence, now: float) -> None:
+        request = sequence.request
+        self._admission.remove(sequence)
+        if request.task.cache_prompt and self._settings.speculation:
+            self._drafts.remember(
+                request.scope, sequence.tokens[max(0, sequence.prompt_length - _DRAFT_LEAD_IN_TOKENS) :]
+            )
+        self._send_last(sequence, now)
+
+    def _send_last(self, sequence: Sequence, now: float) -> None:
+        request = sequence.request
+        self.desk.send(sequence.ticket, sequence.take_delta(now))
+        request.choices_ended += 1
+        if request.choices_ended == request.choices:
+            self.desk.close(sequence.ticket)
+
+    def _send_due(self, now: float, next_step_seconds: float) -> None:
+        """A first token goes at once. Later ones wait for company only while steps are quicker than the interval."""
+        self._steps_unsent += 1
+        waited = now + next_step_seconds - self._streams_sent_at
+        streams_are_due = waited >= self._settings.stream_interval or self._steps_unsent >= _MOST_TOKENS_HELD
+        if streams_are_due:
+            self._streams_sent_at, self._steps_unsent = now, 0
+        for sequence in self._admission.running:
+            if sequence.policy.tokens > sequence.sent_tokens and not sequence.is_scoring:
+                is_streamed = sequence.ticket.job.streamed
+                is_due = streams_are_due if is_streamed else now - sequence.sent_at > _WHOLE_REPLY_INTERVAL
+                if is_due or not sequence.sent_tokens:
+                    self.desk.send(sequence.ticket, sequence.take_delta(now))
+        self.desk.flush()

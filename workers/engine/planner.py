@@ -1,0 +1,167 @@
+"""What goes into the next step: a token for each stream, a chunk of prompts, and the drafts that pay."""
+
+from dataclasses import dataclass
+
+from workers.engine.cache import PrefixCache
+from workers.engine.costs import StepCosts
+from workers.engine.sequence import Sequence
+
+_STEP_SECONDS_ALONE = 0.35  # how long a new arrival or a cancellation may wait behind a chunk of prompt
+_STEP_SECONDS_BESIDE_STREAMS = 0.1
+_STREAMS_HEAD_START = 2  # a deferred prompt still gets one part of the time to the streams' two
+_AGEING = 0.1  # a second of waiting counts as this much less work, so that a long prompt's turn comes
+_TYPICAL_REPLY_TOKENS = 256
+_SHORT_RUN_TOKENS = 32  # forced tokens up to this many go with the streams rather than with the prompts
+_WORTH_WAITING_TOKENS = 8
+_LONGEST_DRAFT = 32
+
+
+@dataclass(slots=True)
+class Feed:
+    sequence: Sequence
+    start: int
+    tokens: list[int]
+    first_output: int  # logits are wanted after this position and all later ones
+    drafted: int = 0
+
+    @property
+    def outputs(self) -> range:
+        return range(self.first_output, self.start + len(self.tokens))
+
+
+class Planner:
+    def __init__(self, cache: PrefixCache, costs: StepCosts, max_outputs: int) -> None:
+        self._cache, self._costs, self._max_outputs = cache, costs, max_outputs
+        self._batch_tokens = len(costs.curve) - 1
+        self._chunk_alone = costs.chunk_within(_STEP_SECONDS_ALONE)
+        self._chunk_beside_streams = costs.chunk_within(_STEP_SECONDS_BESIDE_STREAMS)
+        self._seconds_without_prompts = 0.0
+
+    def plan(self, running: list[Sequence], now: float) -> list[Feed]:
+        feeds: list[Feed] = []
+        longer: list[Sequence] = []
+        for sequence in running:
+            start = len(sequence.slot.tokens)
+            if start == len(sequence.tokens) - 1:
+                feeds.append(Feed(sequence, start, sequence.tokens[start:], start))
+            else:
+                longer.append(sequence)
+        prompts = self._add_short_runs(feeds, longer) if longer else []
+        size = sum(len(feed.tokens) for feed in feeds)
+        prompts.sort(key=lambda sequence: self._rank(sequence, now))
+        if prompts and self._is_turn_of_prompts(prompts, feeds, size):
+            self._seconds_without_prompts = 0.0
+            self._add_prompts(feeds, prompts, size)
+        else:
+            self._seconds_without_prompts += self._costs.seconds(size) if prompts else 0.0
+            self._add_drafts(feeds, size)
+        return feeds
+
+    def _add_short_runs(self, feeds: list[Feed], sequences: list[Sequence]) -> list[Sequence]:
+        """Let each take what the cache has gained meanwhile. Returns those that still have a prompt to read."""
+        prompts = []
+        room = self._batch_tokens // 2 - len(feeds)
+        for sequence in sequences:
+            self._cache.catch_up(sequence.slot, sequence.tokens, sequence.reusable_length)
+            sequence.note_prompt_progress(from_cache=True)
+            has_read_prompt = len(sequence.slot.tokens) >= sequence.prompt_length - 1
+            if sequence.pending == 1 or (has_read_prompt and sequence.pending <= min(_SHORT_RUN_TOKENS, room)):
+                feeds.append(_feed(sequence, sequence.pending))
+                room -= len(feeds[-1].tokens)
+            else:
+                prompts.append(sequence)
+        return prompts
+
+    def _rank(self, sequence: Sequence, now: float) -> tuple[int, float]:
+        job = sequence.ticket.job
+        work = self._costs.seconds(self._batch_tokens) * sequence.pending / self._batch_tokens
+        return -job.priority, work - _AGEING * (now - job.arrived)
+
+    def _is_turn_of_prompts(self, prompts: list[Sequence], streams: list[Feed], size: int) -> bool:
+        """Whichever side goes first delays everyone on the other, so the side that causes less delay does."""
+        chunk = self._chunk_beside_streams
+        if not streams or prompts[0].pending <= chunk:
+            return True
+        if self._seconds_without_prompts >= _STREAMS_HEAD_START * self._costs.seconds(chunk):
+            return True
+        policies = [feed.sequence.policy for feed in streams]
+        steps_left = sum(min(policy.budget - policy.tokens, _TYPICAL_REPLY_TOKENS) for policy in policies) / len(
+            streams
+        )
+        outranked = max(feed.sequence.ticket.job.priority for feed in streams) > prompts[0].ticket.job.priority
+        delay_to_streams = self._costs.seconds(prompts[0].pending) * len(streams)
+        return not outranked and delay_to_streams <= steps_left * self._costs.seconds(size) * len(prompts)
+
+    def _add_prompts(self, feeds: list[Feed], prompts: list[Sequence], size: int) -> None:
+        quantum = self._costs.efficient_tokens
+        total = self._chunk_beside_streams if feeds else self._chunk_alone
+        total = max(total, -(-(size + quantum // 2) // quantum) * quantum)
+        room, spare = min(total, self._batch_tokens) - size, max(0, min(quantum, self._batch_tokens - total))
+        outputs_left = self._max_outputs - len(feeds)
+        chosen: list[Feed] = []
+        for sequence in prompts:
+            if room <= 0 or outputs_left <= 0:
+                break
+            if any(_supplies(feed, sequence) for feed in chosen):
+                continue
+            # A small remainder would make a wasteful step of its own, so it goes now.
+            length = sequence.pending if sequence.pending < room + spare else room
+            chosen.append(feed := _feed(sequence, min(length, outputs_left) if sequence.is_scoring else length))
+            room -= len(feed.tokens)
+            outputs_left -= len(feed.outputs)
+        feeds += chosen
+
+    def _add_drafts(self, feeds: list[Feed], size: int) -> None:
+        """Take the likeliest guesses of all streams, as many as give the most expected tokens a second."""
+        curve = self._costs.curve
+        room = min(self._batch_tokens - size, self._max_outputs - len(feeds), self._cache.free_tokens - size)
+        if room <= 0:
+            return
+        rate = len(feeds) / curve[size]
+        # A recurrent model that guesses wrongly must decode again what it had right.
+        rows_per_guess = 2 if self._cache.is_recurrent else 1
+        reach = min(room, _LONGEST_DRAFT)
+        least_chance = rate * (curve[size + reach] - curve[size]) / reach / 2
+        guesses: list[tuple[float, int, int]] = []
+        for index, feed in enumerate(feeds):
+            sequence = feed.sequence
+            policy = sequence.policy
+            most = min(policy.budget - policy.tokens - 1, _LONGEST_DRAFT)
+            if policy.forced and most > 0 and feed.outputs:
+                proposal = [(1.0, token) for token in policy.forced[:most]]
+            elif sequence.drafter and len(feed.tokens) == 1:
+                proposal = sequence.drafter.propose(most, least_chance)
+            else:
+                continue
+            guesses += [(chance, index, token) for chance, token in proposal]
+        if not guesses:
+            return
+        guesses.sort(key=lambda guess: -guess[0])  # stable, so each stream's guesses stay in order
+        expected, best = float(len(feeds)), 0
+        for count, (chance, _, _) in enumerate(guesses[: room // rows_per_guess], 1):
+            expected += chance
+            if chance == 1 or expected / curve[size + count * rows_per_guess] > rate:
+                rate, best = expected / curve[size + count * rows_per_guess], count
+        for _, index, token in guesses[:best]:
+            feeds[index].tokens.append(token)
+            feeds[index].drafted += 1
+
+
+def _feed(sequence: Sequence, most: int) -> Feed:
+    start = len(sequence.slot.tokens)
+    end = min([start + most, *(length for length in sequence.checkpoints if length > start)])
+    first_output = sequence.scored_length - 1 if sequence.is_scoring else len(sequence.tokens) - 1
+    return Feed(sequence, start, sequence.tokens[start:end], max(start, first_output))
+
+
+def _supplies(feed: Feed, sequence: Sequence) -> bool:
+    """Whether `feed` computes what `sequence` needs next, which can then wait a step and share it."""
+    leader, held = feed.sequence, len(sequence.slot.tokens)
+    end = min(held + _WORTH_WAITING_TOKENS, sequence.reusable_length)
+    return (
+        held < end
+        and feed.start < end
+        and leader.request.scope == sequence.request.scope
+        and leader.tokens[held:end] == sequence.tokens[held:end]
+        and leader.tokens[:held] == sequence.tokens[:held]
+    )

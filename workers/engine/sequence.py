@@ -1,0 +1,128 @@
+"""One choice being generated: its tokens, its sampler, its policy, and what it has not sent yet."""
+
+from workers.engine.cache import Slot
+from workers.engine.drafts import Drafter
+from workers.engine.request import Request
+from workers.engine.sampler import Floats, Sampler, logprob
+from workers.messages import Delta, Kind, Logprob, Part
+from workers.policy import Policy
+from workers.text.parser import Parser
+
+
+class Sequence:
+    slot: Slot  # while it is running
+
+    def __init__(self, request: Request) -> None:
+        """Begin the request's next choice."""
+        self.request, self.ticket = request, request.ticket
+        self.choice = request.choices_begun
+        request.choices_begun += 1
+        task = request.task
+        seed = request.seeds[self.choice // task.n]
+        self.tokens = list(seed.tokens)
+        self.prompt_length = len(seed.tokens)
+        self._constraint = seed.constraint.copy() if seed.constraint else None
+        room = request.context_length - self.prompt_length
+        self.policy = Policy(request.limits, room, seed.lexicon, Parser(seed.expectation), self._constraint)
+        self.sampler = Sampler(task.sampling, self.choice % task.n, seed.tokens, request.table.suppressed)
+        self.is_seeded = task.sampling.seed is not None
+        self.drafter: Drafter | None = None
+        self.checkpoints: set[int] = set()  # lengths at which a step must end, for the cache to keep the state
+        self.promised_tokens = 0  # how much of its prompt another sequence is computing
+        self.sent_tokens = 0
+        self.sent_at = 0.0
+        self._alternatives = task.logprobs
+        self._parts = [Part(Kind.TEXT, seed.echo)] if seed.echo else []
+        self._logprobs: list[Logprob] = []
+        self._cached_tokens = self._prompt_tokens_held = 0
+        # Tokens up to here need no logits: all of the prompt, unless its logprobs are wanted.
+        self.scored_length = self.prompt_length
+        if task.echo and task.logprobs is not None:
+            self.scored_length = 1
+            self._logprobs.append(Logprob(request.table.pieces[self.tokens[0]], None))
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scored_length < self.prompt_length
+
+    @property
+    def is_done(self) -> bool:
+        return self.policy.ending is not None and not self.is_scoring
+
+    @property
+    def pending(self) -> int:
+        """How many of its tokens the model has not seen."""
+        return len(self.tokens) - len(self.slot.tokens)
+
+    @property
+    def reusable_length(self) -> int:
+        """How much may come from the cache. The rest must be decoded, for its logits."""
+        if self.is_scoring or self.is_seeded:
+            return self.scored_length - 1
+        return len(self.tokens) - 1
+
+    def note_prompt_progress(self, from_cache: bool) -> None:
+        held = min(len(self.slot.tokens), self.prompt_length)
+        if held > self._prompt_tokens_held:
+            self._cached_tokens += (held - self._prompt_tokens_held) * from_cache
+            self._prompt_tokens_held = held
+
+    def score(self, logits: Floats) -> None:
+        """`logits` predict the prompt's next unscored token."""
+        self._record_logprob(logits, self.tokens[self.scored_length])
+        self.scored_length += 1
+
+    def advance(self, logits: Floats) -> None:
+        """`logits` follow the last token."""
+        policy = self.policy
+        if policy.forced:
+            token = policy.forced[0]
+        else:
+            allowed = self._constraint.allowed() if self._constraint and policy.grammar_applies else None
+            token = self.sampler.pick(logits if self._alternatives is None else logits.copy(), policy.banned, allowed)
+        if self._alternatives is not None:
+            self._record_logprob(logits, token)
+        self._accept(token)
+        if policy.forced:
+            self.take_forced_tokens()
+
+    def take_forced_tokens(self) -> None:
+        """They need no step of their own, unless their logprobs are wanted: then they are fed as sure drafts."""
+        while self.policy.forced and not self.policy.ending and self._alternatives is None:
+            self._accept(self.policy.forced[0])
+
+    def expire(self) -> None:
+        self.scored_length = self.prompt_length
+        if not self.policy.ending:
+            self._parts += self.policy.expire()
+
+    def take_delta(self, now: float) -> Delta:
+        policy = self.policy
+        token_ids = self.tokens[self.prompt_length + self.sent_tokens :]
+        delta = Delta(
+            self.ticket.job.id,
+            self.choice,
+            self._parts,
+            token_ids,
+            self._logprobs,
+            policy.reasoning_tokens,
+            self._cached_tokens,
+            policy.ending,
+        )
+        self._parts, self._logprobs, self.sent_tokens, self.sent_at = [], [], policy.tokens, now
+        return delta
+
+    def _accept(self, token: int) -> None:
+        self.tokens.append(token)
+        self.sampler.record(token)
+        if self.drafter:
+            self.drafter.record(token)
+        parts = self._parts
+        for part in self.policy.accept(token):
+            if parts and parts[-1].kind is part.kind and part.kind is not Kind.CALL:
+                parts[-1] = Part(part.kind, parts[-1].text + part.text)
+            else:
+                parts.append(part)
+
+    def _record_logprob(self, logits: Floats, token: int) -> None:
+        self._logprobs.append(logprob(logits, token, self._alternatives or 0, self.request.table.pieces))

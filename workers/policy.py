@@ -1,0 +1,182 @@
+"""Every reason for a reply to end, and the reasoning budgets. Tokens go in; safe text and a verdict come out.
+
+The policy does no I/O, reads no clock, and does not know whether the reply is streamed.
+"""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from workers.messages import Cause, Ending, Kind, Limits, Part
+from workers.text.parser import Parser, Phase
+from workers.text.stops import StopMatcher
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_CUT_SHORT = (Cause.MAX_TOKENS, Cause.CONTEXT_WINDOW, Cause.DEADLINE)
+
+
+class Grammar(Protocol):
+    @property
+    def finished(self) -> bool: ...
+
+    def consume(self, token: int) -> None: ...
+
+    def forced_tokens(self) -> list[int]: ...
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """What the policy needs to know of a model's tokens."""
+
+    pieces: Sequence[bytes]  # the text of each token; empty for control tokens that are never shown
+    end_tokens: frozenset[int]
+    close_reasoning: tuple[int, ...] = ()
+    reopen_reasoning: tuple[int, ...] = ()  # where a header could start a second block
+    open_call: tuple[int, ...] = ()
+
+
+class Policy:
+    """Judges one choice. `room` is how many tokens the context window has left after the prompt."""
+
+    def __init__(
+        self, limits: Limits, room: int, lexicon: Lexicon, parser: Parser, grammar: Grammar | None = None
+    ) -> None:
+        self.budget = room if limits.max_tokens is None else min(limits.max_tokens, room)
+        self.tokens = 0
+        self.reasoning_tokens = 0
+        self.ending: Ending | None = None
+        self.forced: list[int] = []  # what must come next, whatever the model prefers
+        self.banned: tuple[int, ...] = ()
+        self._limits, self._lexicon, self._parser, self._grammar = limits, lexicon, parser, grammar
+        self._out_of_budget = Cause.MAX_TOKENS if self.budget == limits.max_tokens else Cause.CONTEXT_WINDOW
+        self._terminators = lexicon.end_tokens | set(limits.stop_token_ids)
+        self._decoder = _Utf8Decoder(errors="replace")
+        self._stops = StopMatcher(limits.stop) if limits.stop else None
+        self._opening_tokens = 0  # these count as reasoning if they turn out to open it
+        self._thinking_tokens = 0  # inside the block, so without its opening marker
+        self._was_closed = False
+        if self.budget == 0:
+            self._end(self._out_of_budget)
+        else:
+            self._steer()
+
+    @property
+    def grammar_applies(self) -> bool:
+        return self._grammar is not None and self._parser.phase is not Phase.REASONING
+
+    def accept(self, token: int) -> list[Part]:
+        """Count one generated token and return what may now be shown. Sets `ending` if it was the last."""
+        parser, phase = self._parser, self._parser.phase
+        self.tokens += 1
+        if phase is Phase.REASONING and not parser.in_call:
+            self.reasoning_tokens += 1
+            self._thinking_tokens += 1
+        if token in self._terminators:
+            if token in self._lexicon.end_tokens:
+                return self._end(Cause.END_OF_TURN)
+            return self._end(Cause.STOP_TOKEN, token)
+        if self.forced:
+            del self.forced[0]
+
+        parts = parser.feed(self._decoder.decode(self._lexicon.pieces[token]))
+        if phase is not Phase.ANSWER:
+            parts = self._note_phase(phase, parts)
+        if self._grammar and phase is not Phase.REASONING:
+            self._grammar.consume(token)
+        parts = self._screen(parts)
+
+        if self.ending:
+            return parts
+        if self._grammar and self._grammar.finished:
+            return parts + self._end(Cause.END_OF_TURN)
+        if self.tokens == self.budget:
+            return parts + self._end(self._out_of_budget)
+        if phase is not Phase.ANSWER or self._grammar or self.tokens == self._limits.min_tokens:
+            self._steer()
+        return parts
+
+    def expire(self) -> list[Part]:
+        """The job's time is up."""
+        return self._end(Cause.DEADLINE)
+
+    def _note_phase(self, before: Phase, parts: list[Part]) -> list[Part]:
+        after = self._parser.phase
+        if before is Phase.OPENING:
+            self._opening_tokens += 1
+            if after is Phase.REASONING:
+                self.reasoning_tokens += self._opening_tokens
+                self._opening_tokens = 0
+        if after is not before and Phase.REASONING in (before, after):
+            self.forced = []  # they were meant for the side that the reply has just left
+        if self._grammar and before is Phase.REASONING:
+            # Text that shares a token with the closing marker has not been through the grammar.
+            return [part for part in parts if part.kind is Kind.REASONING]
+        return parts
+
+    def _screen(self, parts: list[Part]) -> list[Part]:
+        """Cut `parts` at a stop string or at the end of the only call allowed."""
+        if not self._stops and self._limits.parallel_tool_calls:
+            return parts
+        shown: list[Part] = []
+        for part in parts:
+            if part.kind is Kind.TEXT and self._stops:
+                text, stop = self._stops.feed(part.text, armed=self.tokens > self._limits.min_tokens)
+                shown += [Part(Kind.TEXT, text)] if text else []
+                if stop:
+                    self.ending = Ending(Cause.STOP_STRING, "stop", stop)
+                    break
+                continue
+            shown += [*self._release_stops(), part]
+            if part.kind is Kind.CALL_END and not self._limits.parallel_tool_calls:
+                self.ending = self.ending or Ending(Cause.TOOL_CALL, "tool_calls")
+                break
+        return shown
+
+    def _release_stops(self) -> list[Part]:
+        held = self._stops.release() if self._stops else ""
+        return [Part(Kind.TEXT, held)] if held else []
+
+    def _end(self, cause: Cause, stop_token: int | None = None) -> list[Part]:
+        parser = self._parser
+        released = parser.finish(by_model=cause is Cause.END_OF_TURN)
+        if cause in _CUT_SHORT:
+            self.ending = Ending(cause, "length")
+        elif cause is Cause.END_OF_TURN and parser.calls_complete == parser.calls_begun > 0:
+            self.ending = Ending(cause, "tool_calls")
+        else:
+            self.ending = Ending(cause, "stop", stop_token)
+        # Text that the parser held may itself hold a stop, which then is the reason.
+        return self._screen(released) + self._release_stops()
+
+    def _steer(self) -> None:
+        """Decide what the next token must be, and what it must not be."""
+        limits, lexicon, parser = self._limits, self._lexicon, self._parser
+        reasoning = parser.phase is Phase.REASONING
+        if not self.forced:
+            if reasoning and not parser.in_call and not parser.calls_begun and self._reasoning_is_spent():
+                self.forced = list(lexicon.close_reasoning)
+                self._was_closed = True
+                parser.hides_close_marker = len(lexicon.close_reasoning) > 1  # no single token to ban
+            elif self._grammar and not reasoning:
+                self.forced = self._grammar.forced_tokens()
+
+        banned: list[int] = []
+        if self.tokens < limits.min_tokens:
+            banned += self._terminators
+        elif limits.ignore_eos:
+            banned += lexicon.end_tokens
+        if self._grammar and reasoning:  # the promised answer is still to come, and no call may bypass its grammar
+            banned += [*lexicon.end_tokens, *lexicon.open_call]
+        if self._was_closed and lexicon.reopen_reasoning:
+            banned += lexicon.reopen_reasoning if parser.phase is Phase.OPENING else ()
+        elif self._was_closed and len(lexicon.close_reasoning) == 1:
+            banned += lexicon.close_reasoning
+        self.banned = tuple(banned)
+
+    def _reasoning_is_spent(self) -> bool:
+        budget, reserve = self._limits.thinking_budget_tokens, self._limits.answer_reserve_tokens
+        left_after_closing = self.budget - self.tokens - len(self._lexicon.close_reasoning)
+        return (budget is not None and self._thinking_tokens >= budget) or bool(
+            reserve and left_after_closing <= reserve
+        )

@@ -1,0 +1,106 @@
+"""The multiprocessing queues between HTTP processes and one model worker.
+
+The worker serves them through a manager: one jobs queue, and an events queue for each HTTP process.
+A plain `multiprocessing.Queue` would stay locked for good once a reader or a writer was killed.
+"""
+
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.managers import BaseManager
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol
+
+import psutil
+
+from workers.messages import Command, Event, Load
+
+Outbox = SimpleQueue[list[Event]]
+_HOUSEKEEPING_SECONDS = 0.1
+HEARTBEAT_SECONDS = 0.25
+
+
+class Receiver(Protocol):
+    def receive(self, command: Command, outbox: Outbox) -> None: ...
+
+    def abandon(self, outbox: Outbox) -> None: ...
+
+    def refuse_overdue(self) -> None: ...
+
+
+class EventsQueue:
+    def __init__(self, load: Callable[[], Load]) -> None:
+        self.outbox: Outbox = SimpleQueue()
+        self._load = load
+
+    def get(self) -> tuple[list[Event], Load]:
+        """All that has gathered, so that a reader who lags gets fewer messages; or nothing, as a sign of life."""
+        events: list[Event] = []
+        with suppress(Empty):
+            events = self.outbox.get(timeout=HEARTBEAT_SECONDS)
+            while not self.outbox.empty():
+                events += self.outbox.get_nowait()
+        return events, self._load()
+
+
+class JobsQueue:
+    def __init__(self, receiver: Receiver, clients: dict[tuple[int, str], EventsQueue]) -> None:
+        self._receiver, self._clients = receiver, clients
+
+    def put(self, client: tuple[int, str], commands: list[Command]) -> None:
+        outbox = self._clients[client].outbox
+        for command in commands:
+            self._receiver.receive(command, outbox)
+
+
+class QueueServer:
+    def __init__(self, address: str, authkey: bytes, receiver: Receiver, load: Callable[[], Load]) -> None:
+        self._receiver = receiver
+        self._clients: dict[tuple[int, str], EventsQueue] = {}
+        jobs = JobsQueue(receiver, self._clients)
+
+        class Manager(BaseManager):
+            pass
+
+        Manager.register("jobs", lambda: jobs, exposed=["put"])
+        Manager.register("events", lambda client: self._clients.setdefault(client, EventsQueue(load)), exposed=["get"])
+        self._server = Manager(address, authkey).get_server()
+
+    def start(self) -> None:
+        threading.Thread(target=self._server.serve_forever, name="queues", daemon=True).start()
+        threading.Thread(target=self._keep_house, name="housekeeping", daemon=True).start()
+
+    def _keep_house(self) -> None:
+        while True:
+            time.sleep(_HOUSEKEEPING_SECONDS)
+            self._receiver.refuse_overdue()
+            for client in [client for client in list(self._clients) if not psutil.pid_exists(client[0])]:
+                self._receiver.abandon(self._clients.pop(client).outbox)
+
+
+class _ClientManager(BaseManager):
+    pass
+
+
+_ClientManager.register("jobs", exposed=["put"])
+_ClientManager.register("events", exposed=["get"])
+
+
+class QueueClient:
+    """One HTTP process's ends of the queues. Use each method from one thread only: each has its own connection."""
+
+    def __init__(self, address: str, authkey: bytes) -> None:
+        manager: Any = _ClientManager(address, authkey)
+        self._id = (os.getpid(), secrets.token_hex(4))
+        manager.connect()
+        self._events, self._jobs = manager.events(self._id), manager.jobs()
+
+    def put(self, commands: list[Command]) -> None:
+        self._jobs.put(self._id, commands)
+
+    def get(self) -> tuple[list[Event], Load]:
+        batch: tuple[list[Event], Load] = self._events.get()
+        return batch

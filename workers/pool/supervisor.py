@@ -1,0 +1,131 @@
+"""The process that starts model workers, and replaces those that die or freeze.
+
+Whoever can take the supervisor's lock starts one: gunicorn's master at first, and later any HTTP process.
+It leaves once neither the master nor any HTTP process holds the lease.
+"""
+
+import fcntl
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from workers.logs import configure_logging
+from workers.pool.run_directory import RunDirectory
+
+log = logging.getLogger("lastword.supervisor")
+_TICK_SECONDS = 0.05
+_FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_BACKOFF_AFTER_KILL = 0.1, 30.0, 1.0
+_STABLE_SECONDS = 10.0
+
+
+def python_module(
+    module: str, *arguments: object, env: dict[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
+    """Start one of our modules, whatever lies in the working directory under the same name."""
+    root = str(Path(__file__).parents[2])
+    environment = os.environ | (env or {})
+    if root not in sys.path[1:]:  # a checkout that is not installed
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **options)
+
+
+def elect(directory: RunDirectory) -> subprocess.Popen[bytes] | None:
+    """Start a supervisor unless one lives. It inherits the lock, so no second one can slip in."""
+    if (lock := directory.lock("supervisor", fcntl.LOCK_EX | fcntl.LOCK_NB)) is None:
+        return None
+    with lock:
+        return python_module("workers.pool.supervisor", directory.path, pass_fds=[lock.fileno()])
+
+
+class Post:
+    """One replica's place, and whichever process fills it."""
+
+    def __init__(self, directory: RunDirectory, index: int) -> None:
+        self._directory, self._index, self.plan = directory, index, directory.plans[index]
+        self._process: subprocess.Popen[bytes] | None = None
+        self._ready_at: float | None = None
+        self._beat, self._beat_seen_at = 0, 0.0
+        self._start_at, self._backoff = 0.0, _FIRST_BACKOFF
+
+    @property
+    def is_loading(self) -> bool:
+        return self._process is not None and self._ready_at is None
+
+    def tend(self, now: float, may_start: bool) -> None:
+        if self._process is None:
+            if may_start and now >= self._start_at:
+                self._start()
+        elif (status := self._process.poll()) is not None:
+            self._note_death(status, now)
+        elif self._ready_at is None:
+            if (ready := self._directory.ready(self._index)) and ready.pid == self._process.pid:
+                self._ready_at = self._beat_seen_at = now
+        elif (beat := self._directory.last_beat(self._index)) != self._beat:
+            self._beat, self._beat_seen_at = beat, now
+        elif now - self._beat_seen_at > self.plan.freeze_timeout:
+            log.error("%s has made no step for %g seconds, and is replaced.", self.plan.label, self.plan.freeze_timeout)
+            self.kill()
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def _start(self) -> None:
+        previous = self._directory.ready(self._index)
+        if previous:
+            Path(previous.address).unlink(missing_ok=True)
+            self._directory.report_failure(self._index, None)
+        plan = self.plan
+        # These must be set before llama.cpp is loaded. NumPy's own threads would only compete with its.
+        env = {"CUDA_VISIBLE_DEVICES": ",".join(plan.gpus), "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
+        self._process = python_module(
+            "workers.worker",
+            *(self._directory.path, self._index, previous.restarts + 1 if previous else 0, os.getpid()),
+            env=env,
+            preexec_fn=(lambda: os.sched_setaffinity(0, plan.cores)) if plan.cores else None,
+        )
+
+    def _note_death(self, status: int, now: float) -> None:
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        reason = self._directory.failure(self._index) or f"The worker for {self.plan.path} {how}."
+        if self._ready_at is not None and now - self._ready_at > _STABLE_SECONDS:
+            self._backoff = _FIRST_BACKOFF
+        delay = min(self._backoff, _LONGEST_BACKOFF_AFTER_KILL if status == -signal.SIGKILL else _LONGEST_BACKOFF)
+        if self._directory.ready(self._index):
+            log.error("%s %s starts again in %g seconds.", reason, self.plan.label, delay)
+        else:  # it has never served, so the master reports this and ends
+            self._directory.report_failure(self._index, reason)
+            delay = _LONGEST_BACKOFF
+        self._process = self._ready_at = None
+        self._start_at, self._backoff = now + delay, 2 * delay
+
+
+def main(path: str) -> None:
+    # A terminal sends these to the whole group, and the master's drain needs the workers. They inherit this.
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_IGN)
+    directory = RunDirectory(Path(path))
+    configure_logging(directory.plans[0].log_level)
+    posts = [Post(directory, index) for index in range(len(directory.plans))]
+    with suppress(FileNotFoundError):  # the directory is gone, and with it the server
+        while directory.lock("lease", fcntl.LOCK_EX | fcntl.LOCK_NB) is None:
+            for post in posts:
+                # Workers on one device load by turns, as each sizes its cache and times its steps there.
+                neighbours = (other for other in posts if other.plan.shares_device_with(post.plan))
+                post.tend(time.monotonic(), may_start=not any(other.is_loading for other in neighbours))
+            time.sleep(_TICK_SECONDS)
+    for post in posts:
+        post.kill()
+    directory.remove()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

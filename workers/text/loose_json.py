@@ -1,0 +1,114 @@
+"""Turn JSON as models write it into valid JSON, while it arrives.
+
+It reads Python literals, bare keys and words, Gemma's quote token, raw newlines in strings, and missing or
+extra commas. Separators are written anew from each item's place, so whatever finishes is valid.
+"""
+
+import json
+from dataclasses import dataclass
+
+import regex
+
+from workers.text.dialects import GEMMA_QUOTE
+from workers.text.reader import SPACE, Pattern, Reader, Sink, Waits, discard, pattern
+
+_GEMMA = regex.escape(GEMMA_QUOTE)
+_ITEM = pattern(r"(?=[^\s,:])")
+_BRACKET = pattern(r"[][{}]")
+_QUOTE = pattern(rf"""["']|{_GEMMA}""")
+_STRING_STOP = {'"': pattern(r'["\\]'), "'": pattern(r"['\\]"), GEMMA_QUOTE: pattern(_GEMMA)}
+_ESCAPE = pattern(r"""u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|["'\\/bfnrt]""")
+_KEY_STOP = pattern(rf"""[:"']|{_GEMMA}|(?=[]}},])""")
+_WORD_STOP = pattern(rf"(?P<quote>{_GEMMA})|(?P<comma>,)|(?=[]}}\n<])")
+_NEXT_KEY = pattern(rf"""(?={SPACE}(?:["'}}]|[\w-]{{1,128}}:))""")
+_NUMBER = pattern(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_WORDS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def escaped(text: str) -> str:
+    return quoted(text)[1:-1]
+
+
+def literal(word: str) -> str | None:
+    """The JSON for a number, a truth value or null; None for any other word."""
+    return _WORDS.get(word) or (word if _NUMBER.fullmatch(word) else None)
+
+
+@dataclass
+class _Container:
+    closer: str
+    items: int = 0  # an object's keys and values count alike
+
+    @property
+    def wants_key(self) -> bool:
+        return self.closer == "}" and self.items % 2 == 0
+
+    def separator(self) -> str:
+        before = ": " if self.closer == "}" and not self.wants_key else ", " if self.items else ""
+        self.items += 1
+        return before
+
+    def close(self) -> str:
+        return ": null}" if self.closer == "}" and not self.wants_key else self.closer
+
+
+def read_value(reader: Reader, write: Sink, boundary: Pattern) -> Waits[None]:
+    """Read one value. `boundary` looks ahead for markup that, outside a string, closes all that is open."""
+    stack: list[_Container] = []
+    while True:
+        yield from reader.until(_ITEM, discard)
+        if (yield from reader.take(boundary)):
+            write("".join(container.close() for container in reversed(stack)) or "null")
+            return
+        bracket = yield from reader.take(_BRACKET)
+        if bracket and bracket[0] in "]}":
+            write(stack.pop().close() if stack else "null")
+        else:
+            parent = stack[-1] if stack else _Container("")
+            is_key = parent.wants_key
+            if bracket:
+                write(parent.separator() + ('""' + parent.separator() if is_key else "") + bracket[0])
+                stack.append(_Container("}" if bracket[0] == "{" else "]"))
+            elif quote := (yield from reader.take(_QUOTE)):
+                write(parent.separator() + '"')
+                yield from _string(reader, write, quote[0])
+            else:
+                word = yield from _key(reader) if is_key else _word(reader, in_object=parent.closer == "}")
+                write(parent.separator() + word)
+        if not stack:
+            return
+
+
+def _string(reader: Reader, write: Sink, quote: str) -> Waits[None]:
+    while (yield from reader.until(_STRING_STOP[quote], lambda text: write(escaped(text))))[0] == "\\":
+        escape = yield from reader.take(_ESCAPE)
+        code = escape[0] if escape else "\\"  # as in "\d": the backslash itself was meant
+        write("'" if code == "'" else "\\u00" + code[1:] if code[0] == "x" else "\\" + code)
+    write('"')
+
+
+def _key(reader: Reader) -> Waits[str]:
+    pieces: list[str] = []
+    yield from reader.until(_KEY_STOP, pieces.append)
+    return quoted("".join(pieces).strip())
+
+
+def _word(reader: Reader, in_object: bool) -> Waits[str]:
+    """A literal, or a string that lacks one quote or both."""
+    first = yield from reader.take(pattern("(?s)."))
+    pieces = [first[0] if first else ""]
+    is_prose = False
+    while True:
+        stop = yield from reader.until(_WORD_STOP, pieces.append)
+        if stop["quote"]:
+            return quoted("".join(pieces))
+        if not is_prose and (value := literal("".join(pieces).strip())):
+            return value
+        is_prose = True
+        if not (stop["comma"] and in_object) or (yield from reader.take(_NEXT_KEY)):
+            return quoted("".join(pieces).strip())
+        pieces.append(",")
