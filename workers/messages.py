@@ -244,7 +244,7 @@ Event = Started | Delta | Tokens | Vectors | Failed
 
 
 class Load(NamedTuple):
-    """A worker's state, sent with every batch of events. The last three count up from its start."""
+    """A worker's state, sent with every batch of events. From `preemptions` on, it counts up from the start."""
 
     running: int = 0
     waiting: int = 0
@@ -253,6 +253,9 @@ class Load(NamedTuple):
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    steps: int = 0
+    decoded_tokens: int = 0
+    decode_seconds: float = 0.0  # inside llama.cpp
 
 
 @dataclass(frozen=True)

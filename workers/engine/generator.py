@@ -33,7 +33,8 @@ class Generator:
         )
         self._planner = Planner(self._cache, self._costs, context.max_outputs)
         self._drafts = DraftLibrary()
-        self._drafted = self._accepted = 0
+        self._drafted = self._accepted = self._steps = self._decoded = 0
+        self._decode_seconds = 0.0
         self._streams_sent_at = self._waiting_checked_at = 0.0
         self._steps_unsent = 0
         self.desk.free_places = self._admission.max_running
@@ -45,10 +46,17 @@ class Generator:
     def load(self) -> Load:
         """Read from another thread, so it only counts."""
         cache, admission = self._cache, self._admission
-        running = len(admission.running)
-        filled = cache.capacity - cache.free_tokens
         return Load(
-            running, self.desk.waiting, cache.busy_tokens, filled, admission.preemptions, self._drafted, self._accepted
+            len(admission.running),
+            self.desk.waiting,
+            cache.busy_tokens,
+            cache.capacity - cache.free_tokens,
+            admission.preemptions,
+            self._drafted,
+            self._accepted,
+            self._steps,
+            self._decoded,
+            self._decode_seconds,
         )
 
     def add(self, request: Request) -> None:
@@ -134,6 +142,8 @@ class Generator:
         logits = self._context.decode(batch)
         now = time.monotonic()
         self._costs.observe(size, now - began)
+        self._steps, self._decoded = self._steps + 1, self._decoded + size
+        self._decode_seconds += now - began
         row = 0
         for feed in feeds:
             sequence, rows = feed.sequence, len(feed.outputs)

@@ -165,7 +165,8 @@ class Context:
         self._id_addresses = self._sequence_ids.ctypes.data + 4 * np.arange(batch_tokens, dtype=np.uintp)
         self._batch = C.llama_batch()
         arrays: dict[str, NDArray[Any]] = {"token": self._tokens, "pos": self._positions, "n_seq_id": self._ones}
-        for name, array in (arrays | {"seq_id": self._id_addresses, "logits": self._outputs}).items():
+        arrays.update(seq_id=self._id_addresses, logits=self._outputs)
+        for name, array in arrays.items():
             setattr(self._batch, name, array.ctypes.data_as(type(getattr(self._batch, name))))
 
     def close(self) -> None:

@@ -29,7 +29,8 @@ def largest(scores: Floats, count: int) -> Ids:
     maxima = scores[: len(scores) // width * width].reshape(-1, width).max(axis=0)
     maxima.partition(-count)
     near = (scores >= maxima[-count]).nonzero()[0]
-    return near.take(scores.take(near).argpartition(-count)[-count:])
+    best: Ids = near[scores[near].argpartition(-count)[-count:]]
+    return best
 
 
 def logprob(logits: Floats, token: int, alternatives: int, pieces: Sequence[bytes]) -> Logprob:

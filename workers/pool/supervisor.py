@@ -86,6 +86,8 @@ class Post:
         plan = self.plan
         # These must be set before llama.cpp is loaded. NumPy's own threads would only compete with its.
         env = {"CUDA_VISIBLE_DEVICES": ",".join(plan.gpus), "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
+        # A thread that spins for long at a barrier keeps a core from the very thread that it waits for.
+        env["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "10000")
         self._process = python_module(
             "workers.worker",
             *(self._directory.path, self._index, previous.restarts + 1 if previous else 0, os.getpid()),

@@ -1,0 +1,33 @@
+# The first run of any target makes .venv and compiles llama.cpp, which takes a few minutes.
+PYTHON ?= python3
+BIN := .venv/bin
+# Only the library is needed, and leaving out the multimodal tools shortens the compile.
+export CMAKE_ARGS := -DLLAVA_BUILD=OFF $(CMAKE_ARGS)
+
+.PHONY: serve test test-clients lint bench
+
+serve: .venv/has-server
+	$(BIN)/lastword serve $(MODEL) $(ARGS)
+
+test: .venv/has-test
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-test .venv/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-server: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/has-%: setup.cfg .venv/has-server
+	$(BIN)/pip install -e ".[$*]"
+	touch $@
