@@ -101,7 +101,7 @@ class Admission:
         cache, scope, prompt_length = self._cache, sequence.request.scope, sequence.prompt_length
         if sequence.is_seeded:  # its last prompt token gets a step of its own, as it will when the rest is cached
             sequence.checkpoints.add(prompt_length - 1)
-        if cache.needs_checkpoints:
+        if cache.is_recurrent:
             # A conversation's next prompt differs from this one after the last finished turn at the earliest.
             turn_ends = (
                 i + 1 for i in range(prompt_length - 2, 0, -1) if sequence.tokens[i] in sequence.request.table.end

@@ -2,7 +2,7 @@
 
 Live and finished sequences are alike here. Sharing adds an id to cells that exist, and copies nothing.
 
-Recurrent and sliding-window models cannot go back to any place they like. For them a checkpoint is one more
+Recurrent and hybrid models cannot go back to an earlier place. For them a checkpoint is one more
 idle slot, shared from a live one at the right moment, so it needs no memory beyond what llama.cpp set aside.
 """
 
@@ -36,10 +36,10 @@ class PrefixCache:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.capacity = context.cache_tokens
-        self.is_recurrent, self._window = context.model.is_recurrent, context.model.sliding_window
-        self.needs_checkpoints = self.is_recurrent or self._window > 0
-        self._slots: dict[int, Slot] = {}  # the least recently used first
-        self._free_ids = list(reversed(range(context.sequences)))
+        self.is_recurrent = context.model.is_recurrent
+        self._slots: dict[Slot, None] = {}  # the least recently used first
+        self.ids = context.sequences - 1  # the last is spare, for swapping two
+        self._free_ids = list(reversed(range(self.ids)))
         self._free_cells = list(range(self.capacity))
         self._holders, self._busy_holders = np.zeros((2, self.capacity), np.int16)
 
@@ -57,7 +57,7 @@ class PrefixCache:
         if not self._free_ids:
             self._evict()
         slot = Slot(self._free_ids.pop(), scope)
-        self._slots[slot.id] = slot
+        self._slots[slot] = None
         return slot
 
     def close(self, slot: Slot, keep: bool) -> None:
@@ -70,18 +70,18 @@ class PrefixCache:
     def longest_match(self, scope: Hashable, tokens: list[int], limit: int, known: int = 0) -> tuple[Slot | None, int]:
         """The most recent slot from which the most of `tokens[:limit]` can be taken, if that is over `known`."""
         source = None
-        for slot in reversed(self._slots.values()):
+        for slot in reversed(self._slots):
             if known >= limit:
                 break
             if len(slot.tokens) > known and slot.tokens[known] == tokens[known] and slot.scope == scope:
                 length = common_length(slot.tokens, tokens, limit)
-                if length > known and self._can_resume(slot, length):
+                if length > known and (length == len(slot.tokens) or not self.is_recurrent):
                     source, known = slot, length
         return source, known
 
     def branch_point(self, scope: Hashable, tokens: list[int]) -> int:
         """Where `tokens` part from all that is held: the place at which a checkpoint is likeliest to be used."""
-        held = (slot.tokens for slot in self._slots.values() if slot.scope == scope)
+        held = (slot.tokens for slot in self._slots if slot.scope == scope)
         return max((common_length(other, tokens, len(tokens)) for other in held), default=0)
 
     def catch_up(self, slot: Slot, tokens: list[int], limit: int) -> None:
@@ -92,7 +92,7 @@ class PrefixCache:
             self._touch(source)
 
     def checkpoint(self, slot: Slot) -> None:
-        idle = (other for other in self._slots.values() if not other.busy and other.scope == slot.scope)
+        idle = (other for other in self._slots if not other.busy and other.scope == slot.scope)
         if not any(other.tokens == slot.tokens for other in idle):
             self.close(self.snapshot(slot), keep=True)
 
@@ -103,6 +103,20 @@ class PrefixCache:
 
     def restore(self, slot: Slot, snapshot: Slot) -> None:
         self._share(snapshot, slot, len(snapshot.tokens))
+
+    def line_up(self, slots: list[Slot]) -> None:
+        """Give `slots` the ids 0, 1, 2 and so on: for a model without attention, llama.cpp batches only such runs."""
+        for wanted, slot in enumerate(slots):
+            if (old := slot.id) == wanted:
+                continue
+            holder = next((other for other in self._slots if other.id == wanted), None)
+            if holder:
+                self._renumber(holder, self.ids)
+            self._renumber(slot, wanted)
+            if holder:
+                self._renumber(holder, old)
+            else:
+                self._free_ids[self._free_ids.index(wanted)] = old
 
     def make_room(self, tokens: int) -> bool:
         while len(self._free_cells) < tokens:
@@ -127,12 +141,6 @@ class PrefixCache:
             self._free_cells += cells[self._holders[cells] == 0].tolist()
             del slot.tokens[length:], slot.cells[length:]
 
-    def _can_resume(self, slot: Slot, length: int) -> bool:
-        if self.is_recurrent:
-            return length == len(slot.tokens)
-        # llama.cpp reuses cells that have left a sequence's window, and would attend past the gap without a word.
-        return not self._window or self._context.earliest_position(slot.id) <= max(0, length - self._window + 1)
-
     def _share(self, source: Slot, target: Slot, length: int) -> None:
         self.truncate(target, 0)
         self._context.share(source.id, target.id, length)
@@ -141,16 +149,21 @@ class PrefixCache:
         self._holders[cells] += 1
         self._busy_holders[cells] += 1
 
+    def _renumber(self, slot: Slot, new_id: int) -> None:
+        self._context.share(slot.id, new_id, len(slot.tokens))
+        self._context.forget(slot.id)
+        slot.id = new_id
+
     def _touch(self, slot: Slot) -> None:
-        self._slots[slot.id] = self._slots.pop(slot.id)
+        self._slots[slot] = self._slots.pop(slot)
 
     def _evict(self) -> bool:
-        oldest = next((slot for slot in self._slots.values() if not slot.busy), None)
+        oldest = next((slot for slot in self._slots if not slot.busy), None)
         if oldest:
             self._drop(oldest)
         return oldest is not None
 
     def _drop(self, slot: Slot) -> None:
         self.truncate(slot, 0)
-        del self._slots[slot.id]
+        del self._slots[slot]
         self._free_ids.append(slot.id)

@@ -15,10 +15,11 @@ from workers.engine.sequence import Sequence
 from workers.messages import Load
 from workers.settings import ModelSettings
 
-_MOST_TOKENS_HELD = 8
+_MOST_TOKENS_IN_A_CHUNK = 8  # so that a stream stays a stream, however fast the model or long the draft
 _WHOLE_REPLY_INTERVAL = 0.5
 _WAITING_CHECK_INTERVAL = 0.02
 _DRAFT_LEAD_IN_TOKENS = 8
+_ROOM_FOR_DRAFTS = 64  # kept free while there is anything to evict
 
 
 class Generator:
@@ -27,16 +28,14 @@ class Generator:
         self._context, self._settings = context, settings
         self._costs = calibrate(context)
         self._cache = PrefixCache(context)
-        # Half of the ids are left for checkpoints and for the snapshots that drafts go back to.
-        self._admission = Admission(
-            self._cache, min(settings.max_running, context.sequences // 2, context.batch_tokens // 2)
-        )
+        # Each running sequence of a recurrent model may need a second id, for the snapshot that drafts go back to.
+        ids = self._cache.ids // 2 if self._cache.is_recurrent else self._cache.ids - 1
+        self._admission = Admission(self._cache, min(settings.max_running, ids, context.batch_tokens // 2))
         self._planner = Planner(self._cache, self._costs, context.max_outputs)
         self._drafts = DraftLibrary()
         self._drafted = self._accepted = self._steps = self._decoded = 0
         self._decode_seconds = 0.0
         self._streams_sent_at = self._waiting_checked_at = 0.0
-        self._steps_unsent = 0
         self.desk.free_places = self._admission.max_running
 
     @property
@@ -109,6 +108,8 @@ class Generator:
             return
         if self._settings.speculation and not sequence.is_seeded and not sequence.drafter:
             sequence.drafter = self._drafts.drafter(request.scope, sequence.tokens, sequence.sampler.is_greedy)
+        if now > request.deadline:
+            sequence.expire()
         try:
             sequence.take_forced_tokens()
         except Exception as error:
@@ -119,11 +120,11 @@ class Generator:
             # Evicting later would move its cells, and their order is the order in which attention is summed.
             self._cache.catch_up(sequence.slot, sequence.tokens, sequence.reusable_length)
             sequence.note_prompt_progress(from_cache=True)
-            self._cache.make_room(sequence.pending + sequence.policy.budget * request.choices)
+            self._cache.make_room(sequence.pending + sequence.policy.budget * request.choices + _ROOM_FOR_DRAFTS)
 
     def _plan(self, now: float) -> list[Feed]:
         while self._admission.running:
-            self._cache.make_room(self._context.batch_tokens // 8)  # so that a full cache leaves drafts some
+            self._cache.make_room(_ROOM_FOR_DRAFTS)
             feeds = self._planner.plan(self._admission.running, now)
             if self._cache.make_room(sum(len(feed.tokens) for feed in feeds)):
                 return feeds
@@ -131,6 +132,8 @@ class Generator:
         return []
 
     def _decode(self, feeds: list[Feed], size: int) -> None:
+        if self._context.model.has_no_attention:
+            self._cache.line_up([feed.sequence.slot for feed in feeds])
         batch = Batch()
         snapshots: dict[int, Slot] = {}
         for feed in feeds:
@@ -149,7 +152,7 @@ class Generator:
             sequence, rows = feed.sequence, len(feed.outputs)
             self._cache.extend(sequence.slot, feed.tokens)
             try:
-                self._absorb(feed, logits[row : row + rows])
+                self._absorb(feed, logits[row : row + rows], now)
             except Exception as error:
                 self.desk.fail(sequence.ticket, error)
             row += rows
@@ -161,7 +164,7 @@ class Generator:
             if sequence.is_done:
                 self._finish(sequence, now)
 
-    def _absorb(self, feed: Feed, rows: Floats) -> None:
+    def _absorb(self, feed: Feed, rows: Floats, now: float) -> None:
         """Use each row whose tokens, drafts included, have turned out to be the sequence's own."""
         sequence, tokens = feed.sequence, feed.sequence.tokens
         if feed.start < sequence.prompt_length:
@@ -173,6 +176,9 @@ class Generator:
                 break
             elif position + 1 == len(tokens):
                 sequence.advance(rows[row])
+                is_full = sequence.policy.tokens - sequence.sent_tokens >= _MOST_TOKENS_IN_A_CHUNK
+                if is_full and sequence.ticket.job.streamed and not sequence.policy.ending:
+                    self.desk.send(sequence.ticket, sequence.take_delta(now))
 
     def _discard_wrong_drafts(self, feed: Feed, snapshot: Slot | None) -> None:
         slot, tokens = feed.sequence.slot, feed.sequence.tokens
@@ -206,11 +212,10 @@ class Generator:
 
     def _send_due(self, now: float, next_step_seconds: float) -> None:
         """A first token goes at once. Later ones wait for company only while steps are quicker than the interval."""
-        self._steps_unsent += 1
         waited = now + next_step_seconds - self._streams_sent_at
-        streams_are_due = waited >= self._settings.stream_interval or self._steps_unsent >= _MOST_TOKENS_HELD
+        streams_are_due = waited >= self._settings.stream_interval
         if streams_are_due:
-            self._streams_sent_at, self._steps_unsent = now, 0
+            self._streams_sent_at = now
         for sequence in self._admission.running:
             if sequence.policy.tokens > sequence.sent_tokens and not sequence.is_scoring:
                 is_streamed = sequence.ticket.job.streamed

@@ -70,8 +70,9 @@ class Model:
         self.handle, self._vocab = handle, vocab
         self.vocabulary_size = C.llama_vocab_n_tokens(vocab)
         self.trained_context = C.llama_model_n_ctx_train(handle)
-        self.sliding_window = C.llama_model_n_swa(handle)
-        self.is_recurrent = C.llama_model_is_recurrent(handle) or C.llama_model_is_hybrid(handle)
+        self.has_sliding_window = C.llama_model_n_swa(handle) > 0
+        self.has_no_attention = C.llama_model_is_recurrent(handle)
+        self.is_recurrent = self.has_no_attention or C.llama_model_is_hybrid(handle)
         self.pooling = int(self.metadata(f"{self.metadata('general.architecture')}.pooling_type") or 0)
         self.is_reranker = self.pooling == C.LLAMA_POOLING_TYPE_RANK
         self.pooled_width = (C.llama_model_n_cls_out if self.is_reranker else C.llama_model_n_embd_out)(handle)
@@ -143,10 +144,15 @@ class Context:
     def __init__(
         self, model: Model, cache_tokens: int, sequences: int, batch_tokens: int, threads: int, max_outputs: int = 0
     ) -> None:
+        # llama.cpp gives away a cell that has left a sliding window unless two sequences hold it, and would later
+        # attend past the gap without a word. So each sequence gets a twin, and then any prefix can be resumed.
+        needs_twins = model.has_sliding_window and not model.is_recurrent and not model.pooling
+        sequences = min(sequences, MAX_SEQUENCES // 2, batch_tokens // 2) if needs_twins else sequences
+        self._twin_offset = sequences if needs_twins else 0
         params = C.llama_context_default_params()
-        params.n_ctx, params.n_seq_max = cache_tokens, sequences
+        params.n_ctx, params.n_seq_max = cache_tokens, sequences + self._twin_offset
         params.n_batch = params.n_ubatch = batch_tokens
-        params.n_outputs_max = max(max_outputs or batch_tokens, sequences)
+        params.n_outputs_max = max(max_outputs or batch_tokens, params.n_seq_max)
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = params.swa_full = params.no_perf = True
         params.embeddings = model.pooling > 0
@@ -178,6 +184,9 @@ class Context:
     def decode(self, batch: Batch) -> Floats:
         """Run one step. Returns a row of logits for each output, which is valid until the next step."""
         self._run(batch)
+        if self._twin_offset and self._memory:
+            for sequence_id, start in dict(zip(batch.sequence_ids[::-1], batch.positions[::-1], strict=True)).items():
+                C.llama_memory_seq_cp(self._memory, sequence_id, sequence_id + self._twin_offset, start, -1)
         if not batch.output_rows:
             C.llama_synchronize(self._handle)
             return np.empty((0, 0), np.float32)
@@ -204,17 +213,14 @@ class Context:
     def forget(self, sequence_id: int, start: int = 0) -> None:
         """Drop a sequence from `start` on. A recurrent model can only drop all of it."""
         assert self._memory
-        if not C.llama_memory_seq_rm(self._memory, sequence_id, start, -1):
-            raise RuntimeError(f"llama.cpp could not cut a sequence at {start}")
+        for each_id in {sequence_id, sequence_id + self._twin_offset}:
+            if not C.llama_memory_seq_rm(self._memory, each_id, start, -1):
+                raise RuntimeError(f"llama.cpp could not cut a sequence at {start}")
 
     def share(self, source_id: int, target_id: int, length: int) -> None:
         assert self._memory
-        C.llama_memory_seq_cp(self._memory, source_id, target_id, 0, length)
-
-    def earliest_position(self, sequence_id: int) -> int:
-        """Above zero once a sliding window's old cells have been given to other tokens."""
-        assert self._memory
-        return int(C.llama_memory_seq_pos_min(self._memory, sequence_id))
+        for each_id in {target_id, target_id + self._twin_offset}:
+            C.llama_memory_seq_cp(self._memory, source_id, each_id, 0, length)
 
     def state_bytes(self, sequence_id: int) -> int:
         return int(C.llama_state_seq_get_size(self._handle, C.llama_seq_id(sequence_id)))

@@ -19,8 +19,8 @@ def open_context(model: Model, plan: WorkerPlan) -> tuple[Context, int]:
     sequences = (
         min(MAX_SEQUENCES, (settings.checkpoint_mb << 20) // state_bytes) if model.is_recurrent else MAX_SEQUENCES
     )
-    if sequences < 2:
-        raise StartupError(f"checkpoint_mb must be at least {(2 * state_bytes >> 20) + 1} for this model.")
+    if sequences < 3:
+        raise StartupError(f"checkpoint_mb must be at least {(3 * state_bytes >> 20) + 1} for this model.")
     length = settings.context_length or min(model.trained_context, DEFAULT_CONTEXT_CAP)
     if settings.cache_tokens:
         cache_tokens = settings.cache_tokens

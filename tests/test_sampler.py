@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from workers.engine.sampler import Sampler, largest, logprob
+from workers.errors import RequestError
+from workers.messages import Sampling
+
+DRAWS = 400
+
+
+def logits_of(size, seed, spread=3):
+    return (spread * np.random.default_rng(seed).standard_normal(size)).astype(np.float32)
+
+
+def distribution(logits, sampling):
+    """Sort everything, then cut, as the textbook does."""
+    order = np.argsort(-logits, kind="stable")[: sampling.top_k or None]
+    weights = np.exp((logits[order].astype(np.float64) - logits.max()) / sampling.temperature)
+    before = np.cumsum(weights) - weights
+    weights *= (before < sampling.top_p * weights.sum()) & (weights >= sampling.min_p)
+    chances = np.zeros(len(logits))
+    chances[order] = weights / weights.sum()
+    return chances
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from([5, 300, 5000, 50_021]),
+    st.integers(0, 99),
+    st.builds(
+        Sampling,
+        temperature=st.sampled_from([0.3, 1, 1.7]),
+        top_p=st.sampled_from([1, 1, 0.5, 0.95]),
+        top_k=st.sampled_from([0, 0, 2, 40, 3000]),
+        min_p=st.sampled_from([0, 0, 0.05, 1]),
+    ),
+)
+def test_evenly_spaced_draws_give_each_token_its_share(size, seed, sampling):
+    logits, sampler, counts = logits_of(size, seed), Sampler(sampling, 0, []), np.zeros(size)
+    for draw in (np.arange(DRAWS) + 0.5) / DRAWS:
+        sampler._draw = float(draw)
+        counts[sampler.pick(logits.copy())] += 1
+    chances = distribution(logits, sampling)
+    assert np.abs(counts - DRAWS * chances).max() <= 1.1
+    assert not counts[chances == 0].any()
+
+
+@given(st.sampled_from([1, 7, 4096, 250_003]), st.sampled_from([1, 20, 1000]), st.integers(0, 9))
+def test_largest_finds_what_a_full_sort_finds(size, count, seed):
+    logits = logits_of(size, seed)
+    assert sorted(logits[largest(logits, count)]) == list(np.sort(logits)[-count:])
+
+
+def greedy(logits, prompt=(), generated=(), banned=(), allowed=None, **fields):
+    sampler = Sampler(Sampling(temperature=0, **fields), 0, prompt)
+    for token in generated:
+        sampler.record(token)
+    return sampler.pick(np.array(logits, np.float32), banned, allowed and np.array(allowed))
+
+
+def test_presence_and_frequency_count_the_reply_only():
+    assert greedy([3, 2.5, 0], prompt=[0], presence_penalty=1) == 0
+    assert greedy([3, 2.5, 0], generated=[0], presence_penalty=1) == 1
+    assert greedy([3, 2.5, 0], generated=[0], frequency_penalty=0.3) == 0
+    assert greedy([3, 2.5, 0], generated=[0, 0], frequency_penalty=0.3) == 1
+
+
+def test_repetition_penalty_counts_the_prompt_and_lowers_either_sign():
+    assert greedy([3, 2, 0], prompt=[0], repetition_penalty=2) == 1
+    assert greedy([-2, -3, -9], generated=[0], repetition_penalty=2) == 1
+
+
+def test_bias_bans_and_grammar():
+    assert greedy([3, 2, 0], logit_bias={2: 4}) == 2
+    assert greedy([300, 2, 0], logit_bias={0: -100}) == 1
+    assert greedy([3, 2, 0], banned=[0, 1]) == 2
+    assert greedy([3, 2, 0], banned=[2], allowed=[2]) == 2
+
+
+def test_a_seed_fixes_each_choice_its_own_draws():
+    def tokens(seed, choice):
+        sampler, picked = Sampler(Sampling(seed=seed), choice, []), []
+        for _ in range(12):
+            picked.append(sampler.pick(np.zeros(1000, np.float32)))
+            sampler.record(picked[-1])
+        return tuple(picked)
+
+    assert tokens(1, 0) == tokens(1, 0)
+    assert len({tokens(1, 0), tokens(1, 1), tokens(2, 0), tokens(-1, 0), tokens(None, 0), tokens(None, 0)}) == 6
+
+
+def test_logits_that_are_not_numbers_fail_the_request():
+    with pytest.raises(RequestError, match="not numbers"):
+        greedy([1, np.nan, 0])
+
+
+def test_logprobs_are_normalised_and_ordered():
+    entry = logprob(np.log(np.array([1, 5, 2], np.float32)), 2, 2, [b"a", b"b", b"c"])
+    assert entry[:2] == (b"c", pytest.approx(np.log(2 / 8)))
+    assert entry.top == ((b"b", pytest.approx(np.log(5 / 8))), (b"c", pytest.approx(np.log(2 / 8))))
