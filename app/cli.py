@@ -5,16 +5,24 @@ from typing import Any
 
 import click
 
-from app.settings import ALL_FIELDS, load_settings, value_type
+from app.settings import ALL_FIELDS, ENV_PREFIX, load_settings, value_type
 from workers.errors import StartupError
 from workers.settings import DEFAULT_MODEL
 
 _METAVARS = {int: "N", float: "SECONDS", str: "TEXT", tuple: "A,B", dict: "JSON"}
 
 
+def _refuse_secret(_: click.Context, option: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        variable = f"{ENV_PREFIX}{option.name}".upper()
+        raise click.ClickException(f"Every user of this machine can read a command line. Set {variable} instead.")
+
+
 def _settings_as_options(command: Callable[..., None]) -> Callable[..., None]:
     for name, field in reversed(ALL_FIELDS.items()):
         rules, flag = field.metadata, name.replace("_", "-")
+        if rules.get("secret"):
+            command = click.option(f"--{flag}", hidden=True, callback=_refuse_secret)(command)
         if name == "model" or rules.get("secret"):
             continue
         default = f" [default: {rules['default']}]" if rules["default"] not in (None, ()) else ""

@@ -1,22 +1,63 @@
-"""gunicorn's threaded worker, changed so that a draining server leaves no connection hanging."""
+"""gunicorn's threaded worker, changed so that no client, reload or drain leaves another's connection hanging."""
 
+import logging
+import mmap
 import os
 import resource
 import select
+import signal
+import socket
+import struct
 from typing import Any
 
 from gunicorn.workers.gthread import ThreadWorker
 
 
 class HttpWorker(ThreadWorker):  # type: ignore[misc]
+    stall_timeout: float  # set after the fork
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._is_leaving = mmap.mmap(-1, 1)  # made before the fork, so the master sees it too
+        self._must_quit = False
+
+    @property
+    def is_leaving(self) -> bool:
+        """It takes no more connections, though its replies may run on for minutes."""
+        return bool(self._is_leaving[0])
+
     def init_process(self) -> None:
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # the usual 1,024 is too few sockets
+        self.log.error_log.addFilter(_without_clients_text)
         super().init_process()
+        if self._must_quit:
+            os._exit(0)  # a normal exit would wait for every thread
+
+    def handle_quit(self, *signal_and_frame: Any) -> None:
+        """Stay just long enough for open replies to get their error."""
+        self._must_quit = True
+        self.cfg.set("graceful_timeout", 1)
+        self.handle_exit(*signal_and_frame)
+
+    def handle(self, connection: Any) -> Any:
+        if not connection.initialized:  # or a client that stalls, in its headers or later, would hold a thread for good
+            seconds, fraction = divmod(self.stall_timeout, 1)
+            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                connection.sock.setsockopt(
+                    socket.SOL_SOCKET, option, struct.pack("ll", int(seconds), int(fraction * 1e6))
+                )
+        if not (is_kept := super().handle(connection)):
+            # This waits for the client to close. gunicorn would do it on the one thread that accepts connections.
+            connection.close(graceful=True)
+        return is_kept
 
     def set_accept_enabled(self, enabled: bool) -> None:
         super().set_accept_enabled(enabled)
-        if not self.alive or os.getppid() != self.ppid:
+        if not enabled and (not self.alive or os.getppid() != self.ppid):
+            self.alive, self._is_leaving[0] = False, 1
+            if os.getppid() == self.ppid:
+                os.kill(self.ppid, signal.SIGCHLD)  # wakes the master, to start our successor
             for listener in self.sockets:
                 self._close_listener(listener)
             self.sockets: list[Any] = []
@@ -28,3 +69,10 @@ class HttpWorker(ThreadWorker):  # type: ignore[misc]
         while backlog.poll(0) and self.nr_conns < self.worker_connections:
             self.accept(listener)
         listener.close()
+
+
+def _without_clients_text(record: logging.LogRecord) -> bool:
+    """gunicorn quotes a malformed request, which may hold a key or a prompt, and takes a stall for its own fault."""
+    if (message := str(record.msg)).startswith("Invalid request from"):
+        record.msg = message.partition(": ")[0]
+    return not (record.exc_info and isinstance(record.exc_info[1], BlockingIOError))

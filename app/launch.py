@@ -1,8 +1,10 @@
 """From settings to running model workers. Heavy imports stay in children, as HTTP workers fork from this process."""
 
 import functools
+import importlib
 import ipaddress
 import json
+import os
 import re
 import socket
 import subprocess
@@ -13,10 +15,11 @@ from typing import Any
 from app.keys import Keyring
 from app.settings import ServerSettings, Settings
 from workers.errors import StartupError
+from workers.pool.children import python_module, tethered
 from workers.pool.hardware import visible_gpus
 from workers.pool.placement import place
 from workers.pool.run_directory import RunDirectory
-from workers.pool.supervisor import elect, python_module
+from workers.pool.supervisor import elect
 from workers.settings import ModelSettings, WorkerPlan
 
 
@@ -31,7 +34,7 @@ def served_name(settings: ModelSettings) -> str:
 
 @functools.cache
 def build_info() -> dict[str, Any]:
-    process = python_module("workers.build_info", stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process = python_module("workers.build_info", stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=tethered())
     output, errors = process.communicate()
     if process.returncode:
         raise StartupError(f"llama-cpp-python does not load: {errors.decode(errors='replace').strip()[-300:]}")
@@ -57,11 +60,13 @@ def plan_workers(settings: Settings) -> list[WorkerPlan]:
 def fetch(model: ModelSettings) -> str:
     """The GGUF's path. A failure has printed its own message."""
     revision = ["--revision", model.revision] if model.revision else []
-    process = python_module("app.cli", "pull", *revision, "--", model.model, stdout=subprocess.PIPE)
+    process = python_module(
+        "app.cli", "pull", *revision, "--", model.model, stdout=subprocess.PIPE, preexec_fn=tethered()
+    )
     output, _ = process.communicate()
     if process.returncode:
         raise SystemExit(1)
-    return output.decode().strip()
+    return os.fsdecode(output).strip()
 
 
 def check_exposure(host: str, settings: ServerSettings, keyring: Keyring) -> None:
@@ -91,6 +96,8 @@ def start_workers(directory: RunDirectory) -> None:
     """Returns once every worker serves."""
     places = range(len(directory.plans))
     supervisor = elect(directory)
+    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(directory.path)  # read on import
+    importlib.import_module("app.factory")  # while the models load, so that a forked HTTP worker serves at once
     while not all(directory.ready(index) for index in places):
         if failure := next(filter(None, map(directory.failure, places)), None):
             raise StartupError(failure)

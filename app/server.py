@@ -1,6 +1,5 @@
 """gunicorn's configuration and hooks. This runs in the master, whose state HTTP workers inherit when they fork."""
 
-import fcntl
 import logging
 import os
 import shlex
@@ -9,7 +8,7 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO
+from typing import Any
 
 import orjson
 
@@ -39,7 +38,7 @@ class Deployment:
     keyring: Keyring
     hosts: tuple[str, ...] = ()
     directory: RunDirectory | None = None
-    lease: BinaryIO | None = None
+    lease: int | None = None
 
 
 _deployment: Deployment | None = None
@@ -113,6 +112,8 @@ def _start(deployment: Deployment, config: Any) -> None:
             "This gunicorn worker class or thread count would cut streams and block probes. "
             "Leave out --worker-class and --threads; max_open_requests sets the number of threads."
         )
+    if config.uid != os.geteuid():
+        raise StartupError("Only HTTP workers would change user, and lose the model. Start gunicorn as that user.")
     addresses = [address for address in config.address if isinstance(address, tuple)]
     deployment.hosts = tuple(host for host, _ in addresses)
     for host, port in addresses:
@@ -122,24 +123,31 @@ def _start(deployment: Deployment, config: Any) -> None:
     plans = launch.plan_workers(settings)
     paths = {launch.served_name(model): launch.fetch(model) for model in settings.models}
     directory = deployment.directory = RunDirectory.create([replace(plan, path=paths[plan.name]) for plan in plans])
-    deployment.lease = directory.lock("lease", fcntl.LOCK_SH)
-    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(directory.path)
+    deployment.lease = directory.take_lease()
     log.info("Loading %s", ", ".join(paths))
     launch.start_workers(directory)
 
 
 def _when_ready(arbiter: Any) -> None:
-    stop = arbiter.stop
+    stop, manage_workers = arbiter.stop, arbiter.manage_workers
 
     # Workers get SIGTERM both at a reload and at a shutdown, and gunicorn has no hook before the latter.
     def announce_and_stop(graceful: bool = True) -> None:
         settings, _, directory = current()
-        seconds = settings.server.drain_timeout if graceful else 0
+        seconds = (
+            settings.server.drain_timeout if graceful and not directory.shutdown_deadline() else 0
+        )  # Ctrl-C calls twice
         directory.announce_shutdown(time.monotonic() + seconds)
         arbiter.cfg.set("graceful_timeout", int(seconds) + _EXIT_MARGIN_SECONDS)
         stop(graceful)
 
-    arbiter.stop = announce_and_stop
+    # gunicorn counts a worker until it exits, so nobody would accept connections while one finished a long reply.
+    def manage_serving_workers() -> None:
+        leaving = {pid: arbiter.WORKERS.pop(pid) for pid, worker in list(arbiter.WORKERS.items()) if worker.is_leaving}
+        manage_workers()
+        arbiter.WORKERS.update(leaving)
+
+    arbiter.stop, arbiter.manage_workers = announce_and_stop, manage_serving_workers
     log.info("%s", _greeting(str(arbiter.LISTENERS[0]).replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")))
 
 
@@ -167,6 +175,7 @@ def _on_reload(arbiter: Any) -> None:
 def _post_fork(arbiter: Any, worker: Any) -> None:
     # A worker that is being replaced stays until its last reply has reached its own deadline.
     server = current()[0].server
+    worker.stall_timeout = server.stall_timeout
     worker.cfg.set("graceful_timeout", int(server.request_timeout + server.stall_timeout) + _EXIT_MARGIN_SECONDS)
 
 
@@ -174,10 +183,10 @@ def _on_exit(arbiter: Any) -> None:
     """Giving up the lease ends the supervisor and its workers. Its lock says when they are gone."""
     if not (_deployment and _deployment.lease and (directory := _deployment.directory)):
         return
-    _deployment.lease.close()
+    os.close(_deployment.lease)
     give_up = time.monotonic() + _EXIT_MARGIN_SECONDS
     try:
-        while not directory.lock("supervisor", fcntl.LOCK_EX | fcntl.LOCK_NB) and time.monotonic() < give_up:
+        while directory.take_supervisor_lock() is None and time.monotonic() < give_up:
             time.sleep(0.01)
     except FileNotFoundError:  # the supervisor has cleared up
         return

@@ -128,24 +128,21 @@ def build(kind: type[T], values: Mapping[str, Any], where: str = "") -> T:
 def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
     kind, rules = value_type(field), field.metadata
     if kind is tuple:
-        items = value if isinstance(value, list) else str(value).split(",")
-        return tuple(str(item).strip() for item in items if str(item).strip())
+        items = value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]
+        if not all(type(item) in (str, int) for item in items):
+            raise ValidationError("Not a list of names.")
+        return tuple(filter(None, (str(item).strip() for item in items)))
+    is_text = isinstance(value, str)
     if kind is dict:
-        return fields.Dict().deserialize(json.loads(value) if isinstance(value, str) else value)
-    value = value.strip() if isinstance(value, str) else value
-    if kind is str:
-        return fields.String(validate=validate.OneOf(rules["choices"]) if "choices" in rules else None).deserialize(
-            value
-        )
-    if kind is bool:
-        return fields.Boolean().deserialize(value)
+        return fields.Dict().deserialize(json.loads(value) if is_text else value)
     bounds = validate.Range(rules.get("least"), rules.get("most"))
-    number = (
-        fields.Integer(validate=bounds, strict=not isinstance(value, str))
-        if kind is int
-        else fields.Float(validate=bounds)
-    )
-    return number.deserialize(value)
+    readers: dict[type, fields.Field[Any]] = {
+        str: fields.String(validate=validate.OneOf(rules["choices"]) if "choices" in rules else None),
+        bool: fields.Boolean(),
+        int: fields.Integer(validate=bounds, strict=not is_text),
+        float: fields.Float(validate=bounds),
+    }
+    return readers[kind].deserialize(value.strip() if is_text else value)
 
 
 def _anchor_paths(table: dict[str, Any], folder: Path) -> None:

@@ -1,10 +1,8 @@
 """A model worker's process: load one model, serve its queues, and step until killed."""
 
-import ctypes
 import gc
 import logging
 import os
-import signal
 import sys
 import threading
 import time
@@ -20,14 +18,12 @@ from workers.engine.sizing import open_context
 from workers.errors import StartupError
 from workers.logs import configure_logging
 from workers.messages import ModelFacts, Ready
-from workers.pool.queues import QueueServer
+from workers.pool.queues import HEARTBEAT_SECONDS, QueueServer
 from workers.pool.run_directory import RunDirectory
 from workers.settings import WorkerPlan
 from workers.text.vocabulary import STACK_BYTES
 
 log = logging.getLogger("lastword.worker")
-_PR_SET_PDEATHSIG = 1
-_HEARTBEAT_SECONDS = 0.25
 
 
 def load_engine(plan: WorkerPlan) -> tuple[Generator | Embedder, ModelFacts]:
@@ -65,17 +61,14 @@ def serve(directory: RunDirectory, index: int, plan: WorkerPlan, restarts: int) 
     while True:
         with suppress(Empty):
             while engine.is_idle or not arrivals.empty():
-                engine.add(arrivals.get(timeout=_HEARTBEAT_SECONDS))  # type: ignore[arg-type]
+                engine.add(arrivals.get(timeout=HEARTBEAT_SECONDS))  # type: ignore[arg-type]
             engine.step()
-        if (now := time.monotonic()) > beat_at + _HEARTBEAT_SECONDS:
+        if (now := time.monotonic()) > beat_at + HEARTBEAT_SECONDS:
             directory.beat(index)
             beat_at = now
 
 
-def main(path: str, index: int, restarts: int, supervisor: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != supervisor:
-        return
+def main(path: str, index: int, restarts: int) -> None:
     directory = RunDirectory(Path(path))
     plan = directory.plans[index]
     configure_logging(plan.log_level)

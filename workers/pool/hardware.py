@@ -3,14 +3,17 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import pynvml
 
+from workers.errors import StartupError
+
 _CGROUPS = Path("/sys/fs/cgroup")
+_HELD_MEMORY = ("anon", "file_mapped", "total_rss", "total_mapped_file")  # as versions 2 and 1 name it
 
 
 @dataclass(frozen=True)
@@ -19,19 +22,25 @@ class Gpu:
     name: str
 
 
-def _cgroup_values(version_2: str, version_1: str, root: Path) -> Iterator[list[str]]:
-    """A limit's fields for our cgroup and each above it, since any of them may set it."""
-    own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
-    for file in (*(root / group / version_2 for group in (Path(own), *Path(own).parents)), root / version_1):
+def _cgroups(root: Path, version_1_controller: str) -> list[Path]:
+    """Our own cgroup and each above it, since any of them may set a limit."""
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    own = next((Path(line.removeprefix("0::/")) for line in lines if line.startswith("0::/")), Path())
+    return [*(root / group for group in (own, *own.parents)), root / version_1_controller]
+
+
+def _fields(group: Path, *files: str) -> list[str]:
+    fields = []
+    for file in files:
         with suppress(OSError):
-            yield file.read_text().split()
+            fields += (group / file).read_text().split()
+    return fields
 
 
 def cpu_quota(root: Path = _CGROUPS) -> float:
     """How many cores' time the cgroups allow."""
-    period = next(_cgroup_values("cpu.cfs_period_us", "cpu/cpu.cfs_period_us", root), ["100000"])
-    limits = [fields + period for fields in _cgroup_values("cpu.max", "cpu/cpu.cfs_quota_us", root)]
-    return min((int(fields[0]) / int(fields[1]) for fields in limits if fields[0].isdigit()), default=math.inf)
+    limits = (_fields(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for group in _cgroups(root, "cpu"))
+    return min((int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdigit()), default=math.inf)
 
 
 def physical_cores(cpus: Iterable[int]) -> int:
@@ -50,9 +59,22 @@ def usable_cores() -> int:
 
 
 def free_host_bytes(root: Path = _CGROUPS) -> int:
-    limits = _cgroup_values("memory.max", "memory/memory.limit_in_bytes", root)
-    own = psutil.Process().memory_info().rss
-    return int(min([psutil.virtual_memory().available, *(int(f[0]) - own for f in limits if f[0].isdigit())]))
+    """Under a limit, what other workers hold and the weights that they map are not free, but other cached files are."""
+    free = psutil.virtual_memory().available
+    for group in _cgroups(root, "memory"):
+        if (limit := _fields(group, "memory.max", "memory.limit_in_bytes")) and limit[0].isdigit():
+            stat = _fields(group, "memory.stat")
+            held = (int(size) for name, size in zip(stat[::2], stat[1::2], strict=True) if name in _HELD_MEMORY)
+            free = min(free, int(limit[0]) - sum(held))
+    return int(free)
+
+
+@contextmanager
+def _nvml(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except pynvml.NVMLError as error:
+        raise StartupError(f"NVIDIA's driver says: {error}. {failure}") from None
 
 
 def visible_gpus() -> list[Gpu]:
@@ -61,9 +83,10 @@ def visible_gpus() -> list[Gpu]:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
         return []
-    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    present = [Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)) for handle in handles]
-    pynvml.nvmlShutdown()
+    with _nvml("The GPUs cannot be listed; check them with nvidia-smi."):
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        present = [Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)) for handle in handles]
+        pynvml.nvmlShutdown()
     if (inherited := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return present
     visible = []
@@ -84,5 +107,6 @@ def find_gpu(name: str, gpus: list[Gpu]) -> Gpu | None:
 
 
 def free_gpu_bytes(uuids: Iterable[str]) -> int:
-    pynvml.nvmlInit()
-    return sum(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).free for uuid in uuids)
+    with _nvml("The GPU's free memory is unknown, so set cache_tokens."):
+        pynvml.nvmlInit()
+        return sum(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).free for uuid in uuids)

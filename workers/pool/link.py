@@ -66,6 +66,7 @@ class Link:
     def _pump(self, ready: Ready) -> None:
         with suppress(*_CONNECTION_LOST):
             client = QueueClient(ready.address, self._directory.authkey)
+            _, self.load = client.get()
             self._outgoing = outgoing = SimpleQueue[Command | None]()
             outgoing.put(self._bounds)
             threading.Thread(target=_send_all, args=(outgoing, client), name="sender", daemon=True).start()

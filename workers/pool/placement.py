@@ -20,7 +20,8 @@ def place(models: Sequence[WorkerPlan], gpus: list[Gpu], build_has_gpu: Callable
     placed = []
     for index, plan in enumerate(plans):
         if plan.cores:
-            cores = min(hardware.physical_cores(plan.cores), hardware.usable_cores())
+            neighbours = sum(not set(plan.cores).isdisjoint(other.cores) for other in plans)
+            cores = min(hardware.physical_cores(plan.cores) // neighbours, hardware.usable_cores())
         elif plan.gpus and plan.settings.gpu_layers is None:
             cores = min(hardware.usable_cores() // len(plans), _MOST_THREADS_BESIDE_A_GPU)
         else:

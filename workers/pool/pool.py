@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from workers.errors import RequestError, interrupted, shutting_down, unavailable
-from workers.messages import Cancel, Event, Failed, Job, QueueBounds, Started, Withdraw
+from workers.messages import Cancel, Chat, Event, Failed, Generate, Job, QueueBounds, Started, Withdraw
 from workers.pool.link import Link
 from workers.pool.run_directory import RunDirectory
 from workers.pool.supervisor import elect
@@ -32,6 +32,12 @@ class Call:
     started: bool = False
     has_moved: bool = False
     full_links: list[Link] = field(default_factory=list)
+
+    @property
+    def has_history(self) -> bool:
+        task = self.job.task
+        prompt = task.prompts[0] if isinstance(task, Generate) else None
+        return isinstance(prompt, Chat) and any(message.role == "assistant" for message in prompt.messages)
 
 
 class Pool:
@@ -80,8 +86,11 @@ class Pool:
         links = [k for k in self.links if k.plan.name == call.model and k.is_responsive and k not in call.full_links]
         call.link = None
         if links:
-            least = min(link.jobs for link in links)
-            fair = [link for link in links if link.jobs <= least * 1.25 + _AFFINITY_SLACK_JOBS * bool(least)]
+            jobs = {link: link.jobs for link in links}  # read once, as other threads change them
+            least = min(jobs.values())
+            # Only a conversation's cache is worth more than a replica that has nothing to do.
+            slack = _AFFINITY_SLACK_JOBS if least or call.has_history else 0
+            fair = [link for link in links if jobs[link] <= least * 1.25 + slack]
             # Rendezvous hashing: every HTTP process agrees, and losing a replica moves only its own conversations.
             call.link = max(fair, key=lambda link: hash((zlib.crc32(call.affinity), link.plan.replica)))
             call.link.send(call.job)

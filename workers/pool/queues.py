@@ -34,6 +34,7 @@ class Receiver(Protocol):
 class EventsQueue:
     def __init__(self, load: Callable[[], Load]) -> None:
         self.outbox: Outbox = SimpleQueue()
+        self.outbox.put([])  # so that a new reader learns the load at once
         self._load = load
 
     def get(self) -> tuple[list[Event], Load]:

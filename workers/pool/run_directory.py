@@ -9,10 +9,13 @@ import tempfile
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+from workers.errors import StartupError
 from workers.messages import Ready
 from workers.settings import WorkerPlan
+
+_LONGEST_SOCKET_PATH = 107
 
 
 class RunDirectory:
@@ -22,6 +25,9 @@ class RunDirectory:
     @classmethod
     def create(cls, plans: list[WorkerPlan]) -> "RunDirectory":
         directory = cls(Path(tempfile.mkdtemp(prefix="lastword-")))  # mode 0700, as the queues speak pickle
+        if len(os.fsencode(directory.new_socket_path())) > _LONGEST_SOCKET_PATH:
+            directory.remove()
+            raise StartupError(f"{directory.path.parent} is too long a path for sockets. Set TMPDIR to a shorter one.")
         directory._write("plans", plans)
         directory._write("authkey", secrets.token_bytes(32))
         return directory
@@ -37,15 +43,20 @@ class RunDirectory:
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def lock(self, name: str, mode: int) -> BinaryIO | None:
-        """Held until the file is closed in every process that has it. None if LOCK_NB was asked and it is taken."""
-        file = (self.path / f"{name}.lock").open("ab")
-        try:
-            fcntl.flock(file, mode)
-        except BlockingIOError:
-            file.close()
-            return None
-        return file
+    def take_lease(self) -> int:
+        """Keeps the supervisor going while any process has this descriptor. systemd-tmpfiles spares a locked folder."""
+        lease = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(lease, fcntl.LOCK_SH)
+        return lease
+
+    def is_leased(self) -> bool:
+        if (lock := _try_lock(self.path, os.O_RDONLY)) is not None:
+            os.close(lock)
+        return lock is None
+
+    def take_supervisor_lock(self) -> int | None:
+        """A descriptor, or None while a supervisor lives."""
+        return _try_lock(self.path / "supervisor.lock", os.O_RDONLY | os.O_CREAT)
 
     def new_socket_path(self) -> str:
         """Never one used before, because multiprocessing caches connections by address."""
@@ -87,3 +98,13 @@ class RunDirectory:
     def _read(self, name: str) -> Any:
         with suppress(FileNotFoundError):
             return pickle.loads((self.path / name).read_bytes())
+
+
+def _try_lock(path: Path, flags: int) -> int | None:
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor

@@ -4,7 +4,6 @@ Whoever can take the supervisor's lock starts one: gunicorn's master at first, a
 It leaves once neither the master nor any HTTP process holds the lease.
 """
 
-import fcntl
 import logging
 import os
 import signal
@@ -13,9 +12,9 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from workers.logs import configure_logging
+from workers.pool.children import python_module, tethered
 from workers.pool.run_directory import RunDirectory
 
 log = logging.getLogger("lastword.supervisor")
@@ -24,24 +23,14 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_BACKOFF_AFTER_KILL = 0.1, 30.0, 1.0
 _STABLE_SECONDS = 10.0
 
 
-def python_module(
-    module: str, *arguments: object, env: dict[str, str] | None = None, **options: Any
-) -> subprocess.Popen[bytes]:
-    """Start one of our modules, whatever lies in the working directory under the same name."""
-    root = str(Path(__file__).parents[2])
-    environment = os.environ | (env or {})
-    if root not in sys.path[1:]:  # a checkout that is not installed
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
-    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
-    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, **options)
-
-
 def elect(directory: RunDirectory) -> subprocess.Popen[bytes] | None:
     """Start a supervisor unless one lives. It inherits the lock, so no second one can slip in."""
-    if (lock := directory.lock("supervisor", fcntl.LOCK_EX | fcntl.LOCK_NB)) is None:
+    if (lock := directory.take_supervisor_lock()) is None:
         return None
-    with lock:
-        return python_module("workers.pool.supervisor", directory.path, pass_fds=[lock.fileno()])
+    try:
+        return python_module("workers.pool.supervisor", directory.path, pass_fds=[lock])
+    finally:
+        os.close(lock)
 
 
 class Post:
@@ -51,7 +40,7 @@ class Post:
         self._directory, self._index, self.plan = directory, index, directory.plans[index]
         self._process: subprocess.Popen[bytes] | None = None
         self._ready_at: float | None = None
-        self._beat, self._beat_seen_at = 0, 0.0
+        self._beat = self._silent_ticks = 0  # ticks, so that a pause of the whole server is no worker's fault
         self._start_at, self._backoff = 0.0, _FIRST_BACKOFF
 
     @property
@@ -66,12 +55,15 @@ class Post:
             self._note_death(status, now)
         elif self._ready_at is None:
             if (ready := self._directory.ready(self._index)) and ready.pid == self._process.pid:
-                self._ready_at = self._beat_seen_at = now
+                self._ready_at, self._silent_ticks = now, 0
         elif (beat := self._directory.last_beat(self._index)) != self._beat:
-            self._beat, self._beat_seen_at = beat, now
-        elif now - self._beat_seen_at > self.plan.freeze_timeout:
+            self._beat, self._silent_ticks = beat, 0
+        elif self._silent_ticks * _TICK_SECONDS < self.plan.freeze_timeout:
+            self._silent_ticks += 1
+        else:
             log.error("%s has made no step for %g seconds, and is replaced.", self.plan.label, self.plan.freeze_timeout)
-            self.kill()
+            self._silent_ticks = 0
+            self._process.kill()  # without waiting, as one stuck in a driver must not hold up the other posts
 
     def kill(self) -> None:
         if self._process:
@@ -88,12 +80,8 @@ class Post:
         env = {"CUDA_VISIBLE_DEVICES": ",".join(plan.gpus), "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
         # A thread that spins for long at a barrier keeps a core from the very thread that it waits for.
         env["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "10000")
-        self._process = python_module(
-            "workers.worker",
-            *(self._directory.path, self._index, previous.restarts + 1 if previous else 0, os.getpid()),
-            env=env,
-            preexec_fn=(lambda: os.sched_setaffinity(0, plan.cores)) if plan.cores else None,
-        )
+        arguments = self._directory.path, self._index, previous.restarts + 1 if previous else 0
+        self._process = python_module("workers.worker", *arguments, env=env, preexec_fn=tethered(plan.cores))
 
     def _note_death(self, status: int, now: float) -> None:
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
@@ -111,14 +99,11 @@ class Post:
 
 
 def main(path: str) -> None:
-    # A terminal sends these to the whole group, and the master's drain needs the workers. They inherit this.
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(number, signal.SIG_IGN)
     directory = RunDirectory(Path(path))
     configure_logging(directory.plans[0].log_level)
     posts = [Post(directory, index) for index in range(len(directory.plans))]
     with suppress(FileNotFoundError):  # the directory is gone, and with it the server
-        while directory.lock("lease", fcntl.LOCK_EX | fcntl.LOCK_NB) is None:
+        while directory.is_leased():
             for post in posts:
                 # Workers on one device load by turns, as each sizes its cache and times its steps there.
                 neighbours = (other for other in posts if other.plan.shares_device_with(post.plan))
