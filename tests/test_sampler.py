@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.engine.sampler import Sampler, largest, logprob
+from workers.engine.sampler import Sampler, largest, logprob, pick_together
 from workers.errors import RequestError
 from workers.messages import Sampling
 
@@ -40,7 +40,7 @@ def distribution(logits, sampling):
 def test_evenly_spaced_draws_give_each_token_its_share(size, seed, sampling):
     logits, sampler, counts = logits_of(size, seed), Sampler(sampling, 0, []), np.zeros(size)
     for draw in (np.arange(DRAWS) + 0.5) / DRAWS:
-        sampler._draw = float(draw)
+        sampler.draw = float(draw)
         counts[sampler.pick(logits.copy())] += 1
     chances = distribution(logits, sampling)
     assert np.abs(counts - DRAWS * chances).max() <= 1.1
@@ -50,7 +50,16 @@ def test_evenly_spaced_draws_give_each_token_its_share(size, seed, sampling):
 @given(st.sampled_from([1, 7, 4096, 250_003]), st.sampled_from([1, 20, 1000]), st.integers(0, 9))
 def test_largest_finds_what_a_full_sort_finds(size, count, seed):
     logits = logits_of(size, seed)
-    assert sorted(logits[largest(logits, count)]) == list(np.sort(logits)[-count:])
+    assert list(logits[largest(logits[None], count)[0]]) == list(np.sort(logits)[::-1][:count])
+
+
+@pytest.mark.parametrize("size", [300, 50_021])
+def test_rows_picked_together_get_what_each_would_get_alone(size):
+    samplers = [Sampler(Sampling(temperature=2, top_k=40, top_p=0.9, seed=seed), 0, []) for seed in range(9)]
+    rows = np.stack([logits_of(size, seed) for seed in range(9)])
+    alone = [sampler.pick(row.copy()) for sampler, row in zip(samplers, rows, strict=True)]
+    rows[4, 7], alone[4] = np.nan, -1
+    assert pick_together(samplers, rows) == alone
 
 
 def greedy(logits, prompt=(), generated=(), banned=(), allowed=None, **fields):

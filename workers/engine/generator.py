@@ -11,7 +11,7 @@ from workers.engine.llama import Batch, Context, Floats
 from workers.engine.planner import Feed, Planner
 from workers.engine.prompts import Prompts
 from workers.engine.request import Preparer, Request
-from workers.engine.sequence import Sequence
+from workers.engine.sequence import Sequence, pick_in_groups
 from workers.messages import Load
 from workers.settings import ModelSettings
 
@@ -135,49 +135,56 @@ class Generator:
         if self._context.model.has_no_attention:
             self._cache.line_up([feed.sequence.slot for feed in feeds])
         batch = Batch()
-        snapshots: dict[int, Slot] = {}
+        snapshots: dict[Sequence, Slot] = {}
+        next_token_rows: dict[Sequence, int] = {}
         for feed in feeds:
-            slot = feed.sequence.slot
-            batch.add(slot.id, feed.start, feed.tokens, feed.outputs)
+            sequence, feed.row = feed.sequence, len(batch.output_rows)
+            batch.add(sequence.slot.id, feed.start, feed.tokens, feed.outputs)
+            if feed.first_output == len(sequence.tokens) - 1 and len(batch.output_rows) > feed.row:
+                next_token_rows[sequence] = feed.row
             if feed.drafted and self._cache.is_recurrent:
-                snapshots[slot.id] = self._cache.snapshot(slot)
+                snapshots[sequence] = self._cache.snapshot(sequence.slot)
         began = time.monotonic()
         logits = self._context.decode(batch)
         now = time.monotonic()
         self._costs.observe(size, now - began)
         self._steps, self._decoded = self._steps + 1, self._decoded + size
         self._decode_seconds += now - began
-        row = 0
+
+        picked = pick_in_groups(next_token_rows, logits)
         for feed in feeds:
-            sequence, rows = feed.sequence, len(feed.outputs)
+            sequence = feed.sequence
             self._cache.extend(sequence.slot, feed.tokens)
             try:
-                self._absorb(feed, logits[row : row + rows], now)
+                self._absorb(feed, logits, picked.get(sequence, -1), now)
             except Exception as error:
                 self.desk.fail(sequence.ticket, error)
-            row += rows
             if feed.drafted:
-                self._discard_wrong_drafts(feed, snapshots.get(sequence.slot.id))
-            if len(sequence.slot.tokens) in sequence.checkpoints:
+                self._discard_wrong_drafts(feed, snapshots.get(sequence))
+            if sequence.checkpoints and len(sequence.slot.tokens) in sequence.checkpoints:
                 sequence.checkpoints.remove(len(sequence.slot.tokens))
                 self._cache.checkpoint(sequence.slot)
             if sequence.is_done:
                 self._finish(sequence, now)
 
-    def _absorb(self, feed: Feed, rows: Floats, now: float) -> None:
+    def _absorb(self, feed: Feed, logits: Floats, picked: int, now: float) -> None:
         """Use each row whose tokens, drafts included, have turned out to be the sequence's own."""
-        sequence, tokens = feed.sequence, feed.sequence.tokens
+        sequence = feed.sequence
+        tokens, policy = sequence.tokens, sequence.policy
         if feed.start < sequence.prompt_length:
             sequence.note_prompt_progress(from_cache=False)
-        for row, position in enumerate(feed.outputs):
+        for row, position in enumerate(feed.outputs, feed.row):
             if position + 1 < sequence.prompt_length:
-                sequence.score(rows[row])
-            elif sequence.policy.ending or tokens[position] != feed.tokens[position - feed.start]:
+                sequence.score(logits[row])
+            elif policy.ending or tokens[position] != feed.tokens[position - feed.start]:
                 break
             elif position + 1 == len(tokens):
-                sequence.advance(rows[row])
-                is_full = sequence.policy.tokens - sequence.sent_tokens >= _MOST_TOKENS_IN_A_CHUNK
-                if is_full and sequence.ticket.job.streamed and not sequence.policy.ending:
+                if row == feed.row and picked >= 0:
+                    sequence.append(picked)
+                else:
+                    sequence.advance(logits[row])
+                is_full = policy.tokens - sequence.sent_tokens >= _MOST_TOKENS_IN_A_CHUNK
+                if is_full and sequence.ticket.job.streamed and not policy.ending:
                     self.desk.send(sequence.ticket, sequence.take_delta(now))
 
     def _discard_wrong_drafts(self, feed: Feed, snapshot: Slot | None) -> None:

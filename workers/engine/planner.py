@@ -23,6 +23,7 @@ class Feed:
     tokens: list[int]
     first_output: int  # logits are wanted after this position and all later ones
     drafted: int = 0
+    row: int = 0  # of its first output among the step's logits
 
     @property
     def outputs(self) -> range:

@@ -14,23 +14,28 @@ from workers.messages import Logprob, Sampling
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 _BLOCK = 256
+_FOLDS = 32
 _SMALL = 2048  # below this, a pass over everything costs less than the calls that would avoid it
 _GREEDY_BELOW = 1e-4
 
 
 def largest(scores: Floats, count: int) -> Ids:
-    """The places of the `count` largest scores, in no order."""
-    if count >= len(scores):
-        return np.arange(len(scores))
-    width = max(4 * count, 1024)
-    if len(scores) < max(_SMALL, 4 * width):
-        return scores.argpartition(-count)[-count:]
-    # At least `count` scores reach the count-th largest of the column maxima, and few more do.
-    maxima = scores[: len(scores) // width * width].reshape(-1, width).max(axis=0)
-    maxima.partition(-count)
-    near = (scores >= maxima[-count]).nonzero()[0]
-    best: Ids = near[scores[near].argpartition(-count)[-count:]]
-    return best
+    """For each row, the places of its `count` largest scores, the largest first."""
+    rows, length = scores.shape
+    each = np.arange(rows)[:, None]
+    if length > max(_SMALL, 4 * _FOLDS * count):
+        # Fold each row. Its largest scores all lie in the columns with the largest maxima, or in the remainder.
+        width = length // _FOLDS
+        maxima = scores[:, : width * _FOLDS].reshape(rows, _FOLDS, width).max(axis=1)
+        columns = maxima.argpartition(-count)[:, -count:, None]
+        near = np.empty((rows, count * _FOLDS + length % _FOLDS), np.intp)
+        near[:, : count * _FOLDS] = (columns + np.arange(0, width * _FOLDS, width)).reshape(rows, -1)
+        near[:, count * _FOLDS :] = np.arange(width * _FOLDS, length)
+        places: Ids = near[each, largest(scores[each, near], count)]
+        return places
+    places = scores.argpartition(-min(count, length))[:, -count:]
+    places = places[each, scores[each, places].argsort()[:, ::-1]]
+    return places
 
 
 def logprob(logits: Floats, token: int, alternatives: int, pieces: Sequence[bytes]) -> Logprob:
@@ -41,7 +46,7 @@ def logprob(logits: Floats, token: int, alternatives: int, pieces: Sequence[byte
     def value(of: int) -> float:
         return max(-9999.0, float(logits[of]) - normaliser)  # OpenAI's stand-in for minus infinity
 
-    top = sorted(largest(logits, alternatives).tolist(), key=value, reverse=True) if alternatives else []
+    top = largest(logits[None], alternatives)[0].tolist() if alternatives else []
     return Logprob(pieces[token], value(token), tuple((pieces[other], value(other)) for other in top))
 
 
@@ -49,10 +54,13 @@ class Sampler:
     """One choice's settings and random draws. The order is bias, penalties, temperature, top_k, top_p, min_p."""
 
     def __init__(self, sampling: Sampling, choice: int, prompt: Sequence[int], suppressed: Sequence[int] = ()) -> None:
-        self._settings = sampling
+        self.settings = sampling
         self.is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1 or sampling.top_p == 0
+        # Samplers of one group can pick together.
+        filters = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+        self.group = filters if sampling.top_k and not self.is_greedy else None
         self._random = random.Random(None if sampling.seed is None else f"{sampling.seed} {choice}").random
-        self._draw = self._random()
+        self.draw = self._random()
         bias = {**sampling.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
         # OpenAI documents -100 as a ban, which adding it would not ensure.
         values = [-math.inf if value <= -100 else value for value in bias.values()]
@@ -62,7 +70,7 @@ class Sampler:
 
     def record(self, token: int) -> None:
         """Call for every token, forced ones too, so that each place in a reply has its own draw."""
-        self._draw = self._random()
+        self.draw = self._random()
         if self._generated is not None:
             self._generated[token] += 1
         if self._seen is not None:
@@ -70,20 +78,18 @@ class Sampler:
 
     def pick(self, logits: Floats, banned: Sequence[int] = (), allowed: Ids | None = None) -> int:
         """Overwrites `logits`. What a grammar allows outranks any ban."""
-        self._adjust(logits)
-        for token in banned:
-            logits[token] = -math.inf
+        self.adjust(logits, banned)
         scores = logits if allowed is None else logits[allowed]
         best = int(scores.argmax())
         peak = float(scores[best])
         if math.isnan(peak) or peak == math.inf:
             raise interrupted("The model produced logits that are not numbers.", "bad_logits")
         if not self.is_greedy and peak > -math.inf:
-            best = self._sample(scores, peak)
+            best = pick_together([self], scores[None])[0] if self.settings.top_k else self._sample_all(scores, peak)
         return best if allowed is None else int(allowed[best])
 
-    def _adjust(self, logits: Floats) -> None:
-        settings = self._settings
+    def adjust(self, logits: Floats, banned: Sequence[int]) -> None:
+        settings = self.settings
         if self._bias:
             logits[self._bias[0]] += self._bias[1]
         if self._seen:
@@ -94,43 +100,60 @@ class Sampler:
             counts = np.fromiter(self._generated.values(), np.float32, len(self._generated))
             ids = np.fromiter(self._generated, np.intp, len(self._generated))
             logits[ids] -= counts * settings.frequency_penalty + settings.presence_penalty
+        for token in banned:
+            logits[token] = -math.inf
 
-    def _sample(self, scores: Floats, peak: float) -> int:
-        settings = self._settings
-        ids = None
-        if settings.top_k:
-            ids = largest(scores, settings.top_k)
-        elif settings.min_p and settings.top_p == 1:
-            ids = (scores >= min(peak, peak + settings.temperature * math.log(settings.min_p))).nonzero()[0]
-        weights = (scores if ids is None else scores[ids]) - peak
-        if settings.temperature != 1:
-            weights *= 1 / settings.temperature
-        np.exp(weights, out=weights)
-        if settings.top_p == 1 and not (settings.top_k and settings.min_p):
-            place = _draw_from(weights, self._draw)
-        else:
-            place = self._draw_from_nucleus(weights)
-        return place if ids is None else int(ids[place])
+    def _sample_all(self, scores: Floats, peak: float) -> int:
+        """Without top_k, how many tokens are in play differs from row to row."""
+        settings = self.settings
+        if settings.min_p and settings.top_p == 1:
+            near = (scores >= peak + settings.temperature * math.log(settings.min_p)).nonzero()[0]
+            return int(near[_draw_from(_weights(scores[near], peak, settings), self.draw)])
+        weights = _weights(scores, peak, settings)
+        if settings.top_p == 1:
+            return _draw_from(weights, self.draw)
+        total = float(weights.sum())
+        for floor in (1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 0):
+            near = (weights >= max(floor, settings.min_p)).nonzero()[0]
+            if floor <= settings.min_p or weights[near].sum() >= settings.top_p * total:
+                break
+        order = near[weights[near].argsort()[::-1]]
+        return int(order[_draw_from_nucleus([self], weights[order][None], total)[0]])
 
-    def _draw_from_nucleus(self, weights: Floats) -> int:
-        """The largest weight is 1."""
-        top_p, min_p = self._settings.top_p, self._settings.min_p
-        if len(weights) <= _SMALL:
-            order = weights.argsort()[::-1]
-            totals = weights[order].cumsum()
-            wanted = top_p * totals.item(-1)
-        else:
-            wanted = top_p * float(weights.sum())
-            for floor in (1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 0):
-                near = (weights >= max(floor, min_p)).nonzero()[0]
-                if floor <= min_p or weights[near].sum() >= wanted:
-                    break
-            order = near[weights[near].argsort()[::-1]]
-            totals = weights[order].cumsum()
-        kept = min(int(totals.searchsorted(wanted)) + 1, len(totals))
-        if min_p:
-            kept = min(kept, int(np.count_nonzero(weights >= min_p)))
-        return int(order[min(totals.searchsorted(self._draw * totals.item(kept - 1), "right"), kept - 1)])
+
+def pick_together(samplers: Sequence[Sampler], scores: Floats) -> list[int]:
+    """For adjusted rows of one `group`. NumPy's cost is mostly by the call, so many rows cost little more than one.
+
+    A row whose best score is not finite gets -1.
+    """
+    settings, each = samplers[0].settings, np.arange(len(scores))
+    ids = largest(scores, settings.top_k)
+    top = scores[each[:, None], ids]
+    is_sound = np.isfinite(top[:, 0])
+    top[~is_sound] = 0
+    weights = _weights(top, top[:, :1].copy(), settings)
+    places = _draw_from_nucleus(samplers, weights, weights.sum(axis=1, keepdims=True))
+    tokens: list[int] = np.where(is_sound, ids[each, places], -1).tolist()
+    return tokens
+
+
+def _weights(scores: Floats, peak: Floats | float, settings: Sampling) -> Floats:
+    """In proportion to the probabilities, with 1 for the best."""
+    weights = scores - peak
+    if settings.temperature != 1:
+        weights *= 1 / settings.temperature
+    return np.exp(weights, out=weights)
+
+
+def _draw_from_nucleus(samplers: Sequence[Sampler], weights: Floats, total: Floats | float) -> Ids:
+    """Each row of `weights` falls from 1, and belongs to a distribution whose weights sum to `total`."""
+    settings = samplers[0].settings
+    totals = weights.cumsum(axis=1, dtype=np.float64)
+    is_kept = (totals - weights < settings.top_p * total) & (weights >= settings.min_p)
+    is_kept[:, 0] = True
+    targets = np.array([sampler.draw for sampler in samplers]) * (totals * is_kept).max(axis=1)
+    places: Ids = (totals > targets[:, None]).argmax(axis=1)
+    return places
 
 
 def _draw_from(weights: Floats, draw: float) -> int:

@@ -1,9 +1,11 @@
 """One choice being generated: its tokens, its sampler, its policy, and what it has not sent yet."""
 
+from collections.abc import Hashable
+
 from workers.engine.cache import Slot
 from workers.engine.drafts import Drafter
 from workers.engine.request import Request
-from workers.engine.sampler import Floats, Sampler, logprob
+from workers.engine.sampler import Floats, Sampler, logprob, pick_together
 from workers.messages import Delta, Kind, Logprob, Part
 from workers.policy import Policy
 from workers.text.parser import Parser
@@ -72,6 +74,13 @@ class Sequence:
         self._record_logprob(logits, self.tokens[self.scored_length])
         self.scored_length += 1
 
+    @property
+    def sampling_group(self) -> Hashable:
+        """Sequences with the same true value can have their next tokens picked together."""
+        policy = self.policy
+        is_plain = self._alternatives is None and not (policy.forced or policy.grammar_applies or policy.ending)
+        return self.sampler.group if is_plain else None
+
     def advance(self, logits: Floats) -> None:
         """`logits` follow the last token."""
         policy = self.policy
@@ -82,8 +91,11 @@ class Sequence:
             token = self.sampler.pick(logits if self._alternatives is None else logits.copy(), policy.banned, allowed)
         if self._alternatives is not None:
             self._record_logprob(logits, token)
+        self.append(token)
+
+    def append(self, token: int) -> None:
         self._accept(token)
-        if policy.forced:
+        if self.policy.forced:
             self.take_forced_tokens()
 
     def take_forced_tokens(self) -> None:
@@ -126,3 +138,18 @@ class Sequence:
 
     def _record_logprob(self, logits: Floats, token: int) -> None:
         self._logprobs.append(logprob(logits, token, self._alternatives or 0, self.request.table.pieces))
+
+
+def pick_in_groups(rows: dict[Sequence, int], logits: Floats) -> dict[Sequence, int]:
+    """The next token of each sequence that has company in its sampling group. `rows` says where its logits are."""
+    groups: dict[Hashable, list[Sequence]] = {}
+    for sequence in rows:
+        groups.setdefault(sequence.sampling_group, []).append(sequence)
+    picked: dict[Sequence, int] = {}
+    for group, sequences in groups.items():
+        if group and len(sequences) > 1:
+            scores = logits if len(sequences) == len(logits) else logits[[rows[sequence] for sequence in sequences]]
+            for sequence, row in zip(sequences, scores, strict=True):
+                sequence.sampler.adjust(row, sequence.policy.banned)
+            picked |= zip(sequences, pick_together([sequence.sampler for sequence in sequences], scores), strict=True)
+    return picked
