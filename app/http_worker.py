@@ -8,9 +8,12 @@ import select
 import signal
 import socket
 import struct
+from contextlib import suppress
 from typing import Any
 
 from gunicorn.workers.gthread import ThreadWorker
+
+_MOST_UNSENT_BYTES = 1 << 16
 
 
 class HttpWorker(ThreadWorker):  # type: ignore[misc]
@@ -41,16 +44,22 @@ class HttpWorker(ThreadWorker):  # type: ignore[misc]
         self.handle_exit(*signal_and_frame)
 
     def handle(self, connection: Any) -> Any:
-        if not connection.initialized:  # or a client that stalls, in its headers or later, would hold a thread for good
-            seconds, fraction = divmod(self.stall_timeout, 1)
-            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                connection.sock.setsockopt(
-                    socket.SOL_SOCKET, option, struct.pack("ll", int(seconds), int(fraction * 1e6))
-                )
+        if not connection.initialized:
+            self._bound_stalls(connection.sock)
         if not (is_kept := super().handle(connection)):
             # This waits for the client to close. gunicorn would do it on the one thread that accepts connections.
-            connection.close(graceful=True)
+            with suppress(OSError):
+                connection.close(graceful=True)
+            connection.close = lambda graceful=False: None
         return is_kept
+
+    def _bound_stalls(self, client: socket.socket) -> None:
+        """A client that stalls, in its headers or later, would otherwise hold a thread and a job."""
+        seconds, fraction = divmod(self.stall_timeout, 1)
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            client.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(seconds), int(fraction * 1e6)))
+        if client.family != socket.AF_UNIX:  # or the kernel would take megabytes of tokens before a write blocked
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
 
     def set_accept_enabled(self, enabled: bool) -> None:
         super().set_accept_enabled(enabled)
