@@ -2,11 +2,12 @@
 
 import json
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from workers.messages import Json
 from workers.text import schemas
-from workers.text.loose_json import escaped, literal, quoted, read_value
+from workers.text.dialects import dumps
+from workers.text.loose_json import escaped, literal, read_value
 from workers.text.reader import SPACE, Reader, Sink, Waits, pattern
 from workers.text.syntax import Syntax
 
@@ -23,7 +24,8 @@ def read_json_arguments(reader: Reader, write: Sink, syntax: Syntax) -> Waits[No
     elif (yield from reader.take(_STRING)):  # the object, encoded once more, as OpenAI's own replies have it
         pieces: list[str] = []
         yield from read_value(reader, pieces.append, syntax.boundary)
-        write(json.loads("".join(pieces)).encode(errors="replace").decode().strip() or "{}")
+        text = json.loads("".join(pieces)).encode(errors="replace").decode().strip() or "{}"
+        write(text if _type_of(text) == "object" else dumps({"arguments": text}))
     else:
         yield from reader.take(_NULL)
         write("{}")
@@ -38,10 +40,11 @@ def read_arguments(reader: Reader, write: Sink, syntax: Syntax, schema: Json, en
     separator = "{"
     while member := (yield from reader.take(syntax.member)):
         key = member["key"].strip()
-        write(f"{separator}{quoted(key)}: ")
+        write(f"{separator}{dumps(key)}: ")
         separator = ", "
         allowed = schemas.types(schema, declared.get(key))
-        if not allowed and member.groupdict().get("is_string") == "true":
+        says_string = member.groupdict().get("is_string") == "true"
+        if says_string and (not allowed or ("string" in allowed and not enforced)):
             allowed = {"string"}
         if syntax.framed:
             yield from reader.take(_NEWLINE)
@@ -72,12 +75,16 @@ def _read_text(reader: Reader, write: Sink, syntax: Syntax, allowed: set[str], e
 def _typed(text: str, allowed: set[str]) -> str:
     """Read `text` as a value of an allowed type if it is one, and otherwise as a string."""
     source = literal(text.strip()) or text.strip()
+    found = _type_of(source)
+    fitting = {found, "number"} if found == "integer" else {found}
+    return source if found and ("string" not in allowed or fitting & allowed - {"string"}) else dumps(text)
+
+
+def _type_of(source: str) -> str | None:
+    """None unless `source` is JSON."""
     with suppress(ValueError, RecursionError):
-        value: Any = json.loads(source, parse_constant=_refuse)
-        found = schemas.types({}, {"const": value})
-        if "string" not in allowed or (found | {"number"} if found == {"integer"} else found) & allowed - {"string"}:
-            return source
-    return quoted(text)
+        return schemas.types({}, {"const": json.loads(source, parse_constant=_refuse)}).pop()
+    return None
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -3,11 +3,17 @@
 Forms are spelt as the family's template writes them, with NAME, ID, KEY, IS_STRING and VALUE as holes.
 """
 
-from collections.abc import Container
+import json
+import re
+from collections.abc import Container, Mapping
 from dataclasses import astuple, dataclass, replace
 
 GEMMA_QUOTE = '<|"|>'
 TOOL_NAME = r"[\w.:/-]{1,128}"
+
+
+def dumps(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Calls:
     opener_written: bool = True
     id_form: str = ""  # the only ids that the template accepts in history
     end_of_turn: str = ""
+    telltale: str = ""  # of an opener that takes several tokens, the start that no prose holds
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         """Spell calls whose arguments are already in the family's syntax."""
@@ -40,12 +47,19 @@ class Calls:
         bodies = [head + arguments + self.tail for head, (_, arguments) in zip(heads, calls, strict=True)]
         return self.opener * self.opener_written + self.lead + (self.between or "\n").join(bodies) + self.closer
 
+    def spell(self, arguments: Mapping[str, object]) -> str:
+        def member(key: str, value: object) -> str:
+            before, _, after = self.member.replace("IS_STRING", json.dumps(isinstance(value, str))).partition("VALUE")
+            return before.replace("KEY", key) + (value if isinstance(value, str) else dumps(value)) + after
+
+        return "".join(member(*item) for item in arguments.items()) if self.member else dumps(arguments)
+
 
 @dataclass(frozen=True)
 class Dialect:
     name: str
     calls: Calls
-    signs: tuple[str, ...] = ()  # a template of the family contains all of these
+    signs: tuple[str, ...] = ()  # a template of the family matches all of these patterns
     reasoning: Reasoning | None = None
 
     @property
@@ -115,6 +129,7 @@ _DEEPSEEK = Calls(
     "<｜tool▁call▁end｜>",
     between="",
     closer="<｜tool▁calls▁end｜>",
+    opener_optional=True,
 )
 _DEEPSEEK_R1 = replace(
     _DEEPSEEK,
@@ -129,6 +144,8 @@ _DSML = Calls(
     between="",
     closer="\n</｜DSML｜function_calls>",
     member='<｜DSML｜parameter name="KEY" string="IS_STRING">VALUE</｜DSML｜parameter>\n',
+    opener_optional=True,
+    telltale="<｜DSML｜",
 )
 _DSML_4 = replace(_DSML, opener="<｜DSML｜tool_calls>", closer="\n</｜DSML｜tool_calls>")
 _KIMI = Calls(
@@ -138,6 +155,7 @@ _KIMI = Calls(
     between="",
     closer="<|tool_calls_section_end|>",
     stray_heads=("<|tool_call_begin|>NAME:ID<|tool_call_argument_begin|>",),
+    opener_optional=True,
     id_form="functions.NAME:ID",
 )
 
@@ -145,21 +163,21 @@ _KIMI = Calls(
 DIALECTS = {
     dialect.name: dialect
     for dialect in (
-        Dialect("gpt-oss", _GPT_OSS, ("<|channel|>", "to=functions."), REASONING["gpt-oss"]),
-        Dialect("gemma4", _GEMMA, ("<|tool_call>call:",), REASONING["gemma4"]),
+        Dialect("gpt-oss", _GPT_OSS, (r"<\|channel\|>analysis", r"functions\."), REASONING["gpt-oss"]),
+        Dialect("gemma4", _GEMMA, (r"<\|tool_call>call:",), REASONING["gemma4"]),
         Dialect("qwen-xml", _QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),
-        Dialect("glm-4.7", _GLM, ("<tool_call>", "</arg_key><arg_value>")),
-        Dialect("glm", _GLM_45, ("<tool_call>", "<arg_key>")),
-        Dialect("hermes", _HERMES, ("<tool_call>", '"arguments')),
-        Dialect("mistral-small-3.2", replace(_MISTRAL, head=_MISTRAL_HEADS[1]), ("[TOOL_CALLS]", "[CALL_ID]")),
-        Dialect("mistral", _MISTRAL, ("[TOOL_CALLS]", "[ARGS]")),
-        Dialect("mistral-nemo", _MISTRAL_NEMO, ("[TOOL_CALLS]",)),
+        Dialect("glm", _GLM_45, ("<tool_call>", r"</arg_key>(\n|\\n)")),
+        Dialect("glm-4.7", _GLM, ("<tool_call>", "<arg_key>")),
+        Dialect("hermes", _HERMES, ("<tool_call>(?!</)", '"arguments')),
+        Dialect("mistral-small-3.2", replace(_MISTRAL, head=_MISTRAL_HEADS[1]), (r"\[TOOL_CALLS]", r"\[CALL_ID]")),
+        Dialect("mistral", _MISTRAL, (r"\[TOOL_CALLS]", r"\[ARGS]")),
+        Dialect("mistral-nemo", _MISTRAL_NEMO, (r"\[TOOL_CALLS]",)),
         Dialect("deepseek-v3.2", _DSML, ("｜DSML｜", "function_calls>")),
         Dialect("deepseek-v4", _DSML_4, ("｜DSML｜", "tool_calls>")),
         Dialect("deepseek-r1", _DEEPSEEK_R1, ("<｜tool▁calls▁begin｜>", "```json")),
         Dialect("deepseek-v3.1", _DEEPSEEK, ("<｜tool▁calls▁begin｜>",)),
-        Dialect("kimi-k2", _KIMI, ("<|tool_calls_section_begin|>",)),
-        Dialect("llama3", _LLAMA, ("<|start_header_id|>", '"parameters": ')),
+        Dialect("kimi-k2", _KIMI, (r"<\|tool_calls_section_begin\|>",)),
+        Dialect("llama3", _LLAMA, (r"<\|start_header_id\|>", '"parameters": ')),
         Dialect("generic", _HERMES),
     )
 }
@@ -167,7 +185,8 @@ DIALECTS = {
 
 def detect(template: str, tokens: Container[str], name: str = "auto", reasoning: str = "auto") -> Dialect:
     """Find a model's dialect from its template and its special `tokens`, unless the settings name one."""
-    dialect = DIALECTS.get(name) or next(d for d in DIALECTS.values() if all(sign in template for sign in d.signs))
+    matching = (d for d in DIALECTS.values() if all(re.search(sign, template) for sign in d.signs))
+    dialect = DIALECTS.get(name) or next(matching)
     if reasoning != "auto":
         return replace(dialect, reasoning=REASONING.get(reasoning))
     if dialect.reasoning:

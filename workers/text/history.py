@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from workers.messages import Json, Message, Tool, ToolCall
-from workers.text.dialects import Calls, Dialect
+from workers.text.dialects import Calls, Dialect, dumps
 
 # Stands for the tool listing's example, which is made of markers, until users' text has been guarded.
 _EXAMPLE_CALL = "\ud800"
@@ -19,6 +20,7 @@ class Abilities:
     """What a template can render. The defaults ask for no reshaping."""
 
     system: bool = True
+    system_at_any_turn: bool = True  # Mistral Nemo's shows it only beside a final user message
     later_system: bool = True
     tool_list: bool = True
     calls: bool = True
@@ -26,6 +28,9 @@ class Abilities:
     tool_results: bool = True
     string_arguments: bool = False
     reasoning_as_block: bool = False
+    text_beside_calls: bool = True  # if not, a calling turn's text joins its reasoning
+    absent_fields: bool = True  # if not, a missing description or reasoning is spelt as empty
+    no_tools: bool = True  # if not, it needs an empty list for none
 
 
 def reshape(messages: Iterable[Message], tools: tuple[Tool, ...], dialect: Dialect, can: Abilities) -> list[Message]:
@@ -36,17 +41,21 @@ def reshape(messages: Iterable[Message], tools: tuple[Tool, ...], dialect: Diale
     if tools and not can.tool_list:
         listing = Message("system", _tool_listing(tools))
         turns = [_merged([turns[0], listing]), *turns[1:]] if turns[0].role == "system" else [listing, *turns]
-    if not can.system and turns[0].role == "system":
+    shows_system = can.system and (can.system_at_any_turn or turns[-1].role in ("system", "user"))
+    if turns[0].role == "system" and not shows_system:
         turns = alternate([replace(turns[0], role="user"), *turns[1:]])
+    if not can.text_beside_calls:
+        turns = [_text_as_reasoning(turn) if turn.tool_calls else turn for turn in turns]
     if can.calls and not can.parallel_calls:
         turns = _one_call_a_turn(turns)
     return turns
 
 
 def alternate(turns: list[Message]) -> list[Message]:
-    """For templates that insist on user and assistant by turns."""
+    """For templates that insist on user and assistant by turns, each with something to say."""
     result: list[Message] = []
-    for role, run in groupby(turns, lambda turn: turn.role):
+    spoken = [turn for turn in turns if turn.role != "assistant" or turn.content or turn.tool_calls]
+    for role, run in groupby(spoken or turns, lambda turn: turn.role):
         same, previous = list(run), result[-1].role if result else "system"
         if (previous, role) in (("system", "assistant"), ("tool", "user")):
             result.append(Message("user" if role == "assistant" else "assistant", "..."))
@@ -65,22 +74,18 @@ def for_template(turns: list[Message], dialect: Dialect, can: Abilities, guard: 
         for message in messages:
             if not can.calls and (calls := message.pop("tool_calls", None)):
                 functions = [call["function"] for call in calls]
-                text = dialect.calls.write([(f["name"], _dumps(f["arguments"])) for f in functions])
+                text = dialect.calls.write([(f["name"], dialect.calls.spell(f["arguments"])) for f in functions])
                 message["content"] = "\n".join(filter(None, [message["content"], text]))
         spelt += messages
     if not can.tool_list and isinstance(first := spelt[0]["content"], str):
-        example = dialect.calls.write([("tool_name", '{"argument": "value"}')])
+        example = dialect.calls.write([("tool_name", dialect.calls.spell({"argument": "value"}))])
         spelt[0]["content"] = first.replace(_EXAMPLE_CALL, example)
     return spelt
 
 
-def tool_dictionary(tool: Tool, always_described: bool = False) -> Json:
-    description = {"description": tool.description} if tool.description or always_described else {}
+def tool_dictionary(tool: Tool, absent_fields: bool = True) -> Json:
+    description = {"description": tool.description} if tool.description or not absent_fields else {}
     return {"type": "function", "function": {"name": tool.name, **description, "parameters": tool.parameters}}
-
-
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _as_dictionary(turn: Message, can: Abilities) -> Json:
@@ -88,10 +93,10 @@ def _as_dictionary(turn: Message, can: Abilities) -> Json:
     message |= {key: value for key, value in (("name", turn.name), ("tool_call_id", turn.tool_call_id)) if value}
     if turn.reasoning and can.reasoning_as_block:
         message["content"] = [{"type": "thinking", "thinking": turn.reasoning}, {"type": "text", "text": turn.content}]
-    elif turn.reasoning:
+    elif turn.reasoning or (turn.role == "assistant" and not can.absent_fields):
         message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)
     if turn.tool_calls:
-        spell = _dumps if can.string_arguments else dict
+        spell = dumps if can.string_arguments else dict
         message["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": spell(_arguments(call))}}
             for call in turn.tool_calls
@@ -102,7 +107,7 @@ def _as_dictionary(turn: Message, can: Abilities) -> Json:
 def _arguments(call: ToolCall) -> Json:
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(call.arguments or "{}"), dict):
-            _dumps(value).encode()  # an escape may have spelt a lone surrogate
+            dumps(value).encode()  # an escape may have spelt a lone surrogate
             return value
     return {"arguments": call.arguments}  # a cut-off call, sent back as it was received
 
@@ -123,30 +128,45 @@ def _separate_reasoning(turn: Message, dialect: Dialect) -> Message:
     if turn.role == "assistant" and markers and not turn.reasoning and turn.content.lstrip().startswith(markers.open):
         reasoning, _, content = turn.content.lstrip().removeprefix(markers.open).partition(markers.close)
         turn = replace(turn, reasoning=reasoning.strip("\n"), content=content.lstrip("\n"))
-    if dialect.has_channels and turn.tool_calls and turn.reasoning and turn.content:  # its template takes only one
-        turn = replace(turn, reasoning=f"{turn.reasoning}\n\n{turn.content}", content="")
     return turn
 
 
+def _text_as_reasoning(turn: Message) -> Message:
+    return replace(turn, reasoning="\n\n".join(filter(None, [turn.reasoning, turn.content])), content="")
+
+
 def _with_native_ids(turns: list[Message], syntax: Calls) -> list[Message]:
-    """Give calls ids that the template accepts, and give each result the id and name of its call."""
-    known: dict[str, ToolCall] = {}
-    count = 0
+    """Give calls distinct ids that the template accepts, and give results the id, name and order of their calls."""
+    numbers: dict[str, int] = {}
+    unanswered: defaultdict[str, deque[ToolCall]] = defaultdict(deque)
 
     def native(call: ToolCall) -> ToolCall:
-        nonlocal count
-        digest = hashlib.sha256(call.id.encode()).hexdigest()[:9]
-        form = syntax.id_form.replace("DIGEST", digest).replace("ID", str(count)).replace("NAME", call.name)
-        known[call.id] = replace(call, id=form or call.id)
-        count += 1
-        return known[call.id]
+        number = len(numbers)
+        digest = hashlib.sha256(str(number).encode()).hexdigest()[:9]
+        form = syntax.id_form.replace("DIGEST", digest).replace("ID", str(number)).replace("NAME", call.name)
+        new_id = form or call.id
+        while not new_id or new_id in numbers:
+            new_id += f"_{number}"
+        numbers[new_id] = number
+        return replace(call, id=new_id)
 
-    result = []
-    for turn in turns:
-        if turn.role == "tool":
-            call = known.get(turn.tool_call_id) or native(ToolCall(turn.tool_call_id, turn.name, ""))
-            turn = replace(turn, tool_call_id=call.id, name=turn.name or call.name)
-        result.append(replace(turn, tool_calls=tuple(map(native, turn.tool_calls))) if turn.tool_calls else turn)
+    def answering(turn: Message) -> Message:
+        calls = unanswered[turn.tool_call_id]
+        call = calls.popleft() if calls else native(ToolCall(turn.tool_call_id, turn.name, ""))
+        return replace(turn, tool_call_id=call.id, name=turn.name or call.name)
+
+    result: list[Message] = []
+    for is_result, run in groupby(turns, lambda turn: turn.role == "tool"):
+        if is_result:  # most templates show no ids, so only its place ties a result to its call
+            result += sorted(map(answering, run), key=lambda turn: numbers[turn.tool_call_id])
+            continue
+        for turn in run:
+            calls = tuple(map(native, turn.tool_calls))
+            for sent in turn.tool_calls:
+                unanswered[sent.id].clear()
+            for sent, call in zip(turn.tool_calls, calls, strict=True):
+                unanswered[sent.id].append(call)
+            result.append(replace(turn, tool_calls=calls))
     return result
 
 
@@ -164,7 +184,7 @@ def _one_call_a_turn(turns: list[Message]) -> list[Message]:
 
 
 def _tool_listing(tools: tuple[Tool, ...]) -> str:
-    listing = "\n".join(_dumps(tool_dictionary(tool)["function"]) for tool in tools)
+    listing = "\n".join(dumps(tool_dictionary(tool)["function"]) for tool in tools)
     return (
         f"You can call these tools:\n{listing}\n\n"
         f"To call one, write the following, with its name and its arguments as JSON:\n{_EXAMPLE_CALL}\n"

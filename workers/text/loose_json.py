@@ -4,20 +4,19 @@ It reads Python literals, bare keys and words, Gemma's quote token, raw newlines
 extra commas. Separators are written anew from each item's place, so whatever finishes is valid.
 """
 
-import json
 from dataclasses import dataclass
 
 import regex
 
-from workers.text.dialects import GEMMA_QUOTE
-from workers.text.reader import SPACE, Pattern, Reader, Sink, Waits, discard, pattern
+from workers.text.dialects import GEMMA_QUOTE, dumps
+from workers.text.reader import END, SPACE, Pattern, Reader, Sink, Waits, discard, pattern
 
 _GEMMA = regex.escape(GEMMA_QUOTE)
 _ITEM = pattern(r"(?=[^\s,:])")
 _BRACKET = pattern(r"[][{}]")
 _QUOTE = pattern(rf"""["']|{_GEMMA}""")
 _STRING_STOP = {'"': pattern(r'["\\]'), "'": pattern(r"['\\]"), GEMMA_QUOTE: pattern(_GEMMA)}
-_ESCAPE = pattern(r"""u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|["'\\/bfnrt]""")
+_ESCAPE = pattern(r"""u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00(?:0[1-9a-fA-F]|10)[0-9a-fA-F]{4}|["'\\/bfnrt]""")
 _KEY_STOP = pattern(rf"""[:"']|{_GEMMA}|(?=[]}},])""")
 _WORD_STOP = pattern(rf"(?P<quote>{_GEMMA})|(?P<comma>,)|(?=[]}}\n<])")
 _NEXT_KEY = pattern(rf"""(?={SPACE}(?:["'}}]|[\w-]{{1,128}}:))""")
@@ -25,12 +24,8 @@ _NUMBER = pattern(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _WORDS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def escaped(text: str) -> str:
-    return quoted(text)[1:-1]
+    return dumps(text)[1:-1]
 
 
 def literal(word: str) -> str | None:
@@ -87,28 +82,28 @@ def _string(reader: Reader, write: Sink, quote: str) -> Waits[None]:
     while (yield from reader.until(_STRING_STOP[quote], lambda text: write(escaped(text))))[0] == "\\":
         escape = yield from reader.take(_ESCAPE)
         code = escape[0] if escape else "\\"  # as in "\d": the backslash itself was meant
-        write("'" if code == "'" else "\\u00" + code[1:] if code[0] == "x" else "\\" + code)
+        write("'" if code == "'" else escaped(chr(int(code[1:], 16))) if code[0] in "xU" else "\\" + code)
     write('"')
 
 
 def _key(reader: Reader) -> Waits[str]:
     pieces: list[str] = []
     yield from reader.until(_KEY_STOP, pieces.append)
-    return quoted("".join(pieces).strip())
+    return dumps("".join(pieces).strip())
 
 
 def _word(reader: Reader, in_object: bool) -> Waits[str]:
     """A literal, or a string that lacks one quote or both."""
-    first = yield from reader.take(pattern("(?s)."))
+    first = yield from reader.take(pattern(f"[^{END}]"))
     pieces = [first[0] if first else ""]
     is_prose = False
     while True:
         stop = yield from reader.until(_WORD_STOP, pieces.append)
         if stop["quote"]:
-            return quoted("".join(pieces))
+            return dumps("".join(pieces))
         if not is_prose and (value := literal("".join(pieces).strip())):
             return value
         is_prose = True
         if not (stop["comma"] and in_object) or (yield from reader.take(_NEXT_KEY)):
-            return quoted("".join(pieces).strip())
+            return dumps("".join(pieces).strip())
         pieces.append(",")

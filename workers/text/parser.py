@@ -15,13 +15,14 @@ from workers.messages import Json, Kind, Part
 from workers.text.arguments import read_arguments, read_json_arguments
 from workers.text.dialects import CHANNEL_REASONING, TOOL_NAME, Dialect
 from workers.text.loose_json import read_value
-from workers.text.reader import END, SPACE, Ended, Match, Reader, Waits, discard, pattern
+from workers.text.reader import END, SPACE, Ended, Match, Reader, Waits, pattern
 from workers.text.syntax import (
     ARGUMENT_KEYS,
     ARGUMENTS_FIRST,
     ENVELOPE_END,
     ENVELOPE_KEY,
     NAME_LAST,
+    Syntax,
     in_turn,
     syntax_of,
 )
@@ -31,8 +32,14 @@ _SPACE_BEFORE_TEXT = pattern(rf"{SPACE}(?=\S)")
 _NEWLINES = r"[\r\n]{0,32}"
 _MOST_REREAD = 1024  # longer text that proves not to be a call is passed on unread, to keep time linear
 
-_HEADER_START = pattern(rf"{SPACE}(?=<\|(?:start|channel|message)\|>|(?:assistant)? ?to=|assistant<)")
-_HEADER = pattern(r"(?s)(.{0,512}?)<\|message\|>")
+_HEADER_START = pattern(rf"{SPACE}(?=<\|(?:start|channel|message)\|>|(?:assistant)? ?to=functions|assistant<\|)")
+_HEADER_MARKER = r"<\|(?:start|channel|constrain)\|>"
+_HEADER_WORDS = r"[\w\s.:=/?-]{0,192}"
+_HEADER = pattern(
+    rf"{_HEADER_WORDS}(?:{_HEADER_MARKER}{_HEADER_WORDS}){{0,5}}<\|message\|>"
+    # Without its closing marker, a header goes as far as the words that headers are made of.
+    rf"|(?: ?(?:{_HEADER_MARKER}|to={TOOL_NAME}|assistant|analysis|commentary|final|json)){{1,12}}"
+)
 _MESSAGE_END = pattern(r"<\|end\|>|(?=<\|(?:start|channel)\|>)")
 _RECIPIENT = pattern(rf"to=(?:functions\.)?({TOOL_NAME})")
 
@@ -79,12 +86,14 @@ class Parser:
 
     def finish(self, by_model: bool) -> list[Part]:
         """Release what is held. Only a turn that the model ended can complete a call that lacks its tags."""
-        self._reader.text += END * by_model
-        self._reader.ended = True
+        self._reader.end(by_model)
         with suppress(Ended):
             next(self._coroutine)
-        if not self.in_call and (self.phase is Phase.REASONING or not self._in_markup):
-            self._show(self._reader.text.removesuffix(END))
+        held, expected = self._reader.text.removesuffix(END), self._expected
+        telltale = expected.dialect.calls.telltale if expected.dialect and expected.tools and not by_model else ""
+        is_markup = (self._in_markup and self.phase is not Phase.REASONING) or (telltale and telltale in held)
+        if not (self.in_call or is_markup):
+            self._show(held)
         return self._parts
 
     def _reply(self) -> Waits[None]:
@@ -164,15 +173,10 @@ class Parser:
         reader, syntax = self._reader, syntax_of(dialect.calls)
         self.in_call = True
         opened = bool(start["opener"])
-        early_arguments: list[str] = []
         reader.consumed = consumed = list[str]()
-        head = (yield from reader.take(syntax.head)) if opened else start
-        if not head and self.phase is Phase.ANSWER and (yield from reader.take(ARGUMENTS_FIRST)):
-            yield from read_json_arguments(reader, early_arguments.append, syntax)
-            head = yield from reader.take(NAME_LAST)
+        head, early_arguments = (yield from self._head(syntax)) if opened else (start, "")
         reader.consumed = None
-        # An unknown name after an opener is still a call, which lets the client tell the model of its mistake.
-        if not head or not (head["name"] in self._expected.tools or (opened and self.phase is Phase.ANSWER)):
+        if not head or not (head["name"] in self._expected.tools or (opened and self._is_misnamed_call(head))):
             self.in_call = False
             self._show(start[0])
             if len(text := "".join(consumed)) > _MOST_REREAD:
@@ -181,9 +185,8 @@ class Parser:
                 reader.text = text + reader.text
             return False
         while head:
-            yield from self._call(dialect, head, "".join(early_arguments))
-            early_arguments.clear()
-            head = (yield from reader.take(syntax.next_head)) if syntax.next_head else None
+            yield from self._call(syntax, head, early_arguments)
+            head, early_arguments = (yield from reader.take(syntax.next_head)), ""
         for piece in (*syntax.closer, syntax.stray_close):
             yield from reader.take(piece)
         space = yield from reader.take(_SPACE_BEFORE_TEXT)
@@ -196,22 +199,40 @@ class Parser:
         self.in_call = False
         return True
 
-    def _call(self, dialect: Dialect, head: Match, early_arguments: str) -> Waits[None]:
-        reader, syntax = self._reader, syntax_of(dialect.calls)
+    def _head(self, syntax: Syntax) -> Waits[tuple[Match | None, str]]:
+        """Read up to the name, and return with it any arguments that came first."""
+        reader, arguments = self._reader, list[str]()
+        head = yield from reader.take(syntax.head)
+        if not head and self.phase is Phase.ANSWER and (yield from reader.take(ARGUMENTS_FIRST)):
+            try:
+                yield from read_json_arguments(reader, arguments.append, syntax)
+            except Ended:
+                if not reader.whole:
+                    raise
+                return None, ""
+            head = yield from reader.take(NAME_LAST)
+        return head, "".join(arguments)
+
+    def _is_misnamed_call(self, head: Match) -> bool:
+        """An unknown name after an opener is still a call, which lets the client tell the model of its mistake."""
+        return self.phase is Phase.ANSWER and head["name"][0].isalpha() and not head.groupdict().get("unsure")
+
+    def _call(self, syntax: Syntax, head: Match, early_arguments: str) -> Waits[None]:
+        reader = self._reader
         self._begin_call(head["name"])
         if early_arguments or head.groupdict().get("envelope"):
-            yield from self._envelope(dialect, early_arguments)
+            yield from self._envelope(syntax, early_arguments)
         else:
             schema = self._expected.tools.get(head["name"], {})
             yield from read_arguments(reader, self._add_arguments, syntax, schema, self._expected.enforced)
             self.calls_complete = self.calls_begun
-        for piece in syntax.tail:
+        for piece in (syntax.litter, *syntax.tail):
             yield from reader.take(piece)
         self._add(Kind.CALL_END, "")
 
-    def _envelope(self, dialect: Dialect, early_arguments: str) -> Waits[None]:
-        """Read the rest of {"name": ..., "arguments": ...}, whose other members mean nothing to us."""
-        reader, syntax = self._reader, syntax_of(dialect.calls)
+    def _envelope(self, syntax: Syntax, early_arguments: str) -> Waits[None]:
+        """Read the rest of {"name": ..., "arguments": ...}. Without that key, the other members are the arguments."""
+        reader, others = self._reader, list[str]()
         if early_arguments:
             self._add_arguments(early_arguments)
             self.calls_complete = self.calls_begun
@@ -220,10 +241,12 @@ class Parser:
                 yield from read_json_arguments(reader, self._add_arguments, syntax)
                 self.calls_complete = self.calls_begun
             else:
-                yield from read_value(reader, discard, syntax.boundary)
+                value: list[str] = []
+                yield from read_value(reader, value.append, syntax.boundary)
+                others += [] if member["key"] in ("id", "type") else [f'"{member["key"]}": {"".join(value)}']
         yield from reader.take(ENVELOPE_END)
         if self.calls_complete < self.calls_begun:
-            self._add_arguments("{}")
+            self._add_arguments("{" + ", ".join(others) + "}")
             self.calls_complete = self.calls_begun
 
     def _messages(self, dialect: Dialect) -> Waits[None]:
@@ -234,7 +257,7 @@ class Parser:
             if self.phase is Phase.OPENING:
                 self._in_markup = True
                 if (yield from reader.take(_HEADER_START)) and (match := (yield from reader.take(_HEADER))):
-                    header = match[1]
+                    header = match[0]
                 self._in_markup = False
                 thinks = CHANNEL_REASONING in _RECIPIENT.sub("", header) and not self._has_answer_text
                 self.phase = Phase.REASONING if thinks else Phase.ANSWER
@@ -244,10 +267,11 @@ class Parser:
                 yield from read_json_arguments(reader, self._add_arguments, syntax_of(dialect.calls))
                 self.calls_complete = self.calls_begun
                 self._add(Kind.CALL_END, "")
-                yield from reader.until(_MESSAGE_END, discard)
-            else:
-                yield from reader.until(_MESSAGE_END, self._show)
-            self.phase, self.in_call = Phase.OPENING, False
+                yield from reader.take(syntax_of(dialect.calls).litter)
+                yield from reader.take(_SPACE_BEFORE_TEXT)
+                self.in_call = False
+            yield from reader.until(_MESSAGE_END, self._show)
+            self.phase = Phase.OPENING
 
     def _begin_call(self, name: str) -> None:
         self.calls_begun += 1

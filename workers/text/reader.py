@@ -28,27 +28,41 @@ def discard(text: str) -> None:
     """The sink for text that means nothing."""
 
 
+@lru_cache(maxsize=512)
+def _doubt(wanted: Pattern) -> Pattern:
+    """Matches partly where more text could change what `wanted` matches. By itself `regex` settles for less."""
+    return regex.compile(f"(?>{wanted.pattern})(*FAIL)")
+
+
 class Reader:
     def __init__(self) -> None:
         self.text = ""  # arrived, and not yet consumed
         self.ended = False
+        self.whole = False  # the model ended the turn, so nothing is in doubt
         self.consumed: list[str] | None = None  # set to a list to keep what is consumed from then on
+
+    def end(self, by_model: bool) -> None:
+        self.text += END * by_model
+        self.ended, self.whole = True, by_model
 
     def take(self, expected: Pattern) -> Waits[Match | None]:
         """Consume `expected` if it comes next, waiting for as long as that is in doubt."""
-        while (match := expected.match(self.text, partial=True)) and match.partial:
+        while not self.whole and _doubt(expected).match(self.text, partial=True):
             yield from self._wait()
-        if match:
+        if match := expected.match(self.text):
             self._consume(match.end())
         return match
 
     def until(self, wanted: Pattern, sink: Sink) -> Waits[Match]:
         """Pass text to `sink` up to `wanted`, and consume that. Only what might begin it is held back."""
         while True:
-            match = wanted.search(self.text, partial=True)
-            start = match.start() if match else len(self.text)
+            match = wanted.search(self.text, partial=not self.whole)
+            if match and not match.partial and not self.whole:
+                doubt = _doubt(wanted).search(self.text, partial=True)
+                match = doubt if doubt and doubt.start() <= match.start() else match
+            start = match.start() if match else len(self.text.removesuffix(END))
             if start:
-                sink(self.text[:start].removesuffix(END))
+                sink(self.text[:start])
             if match and not match.partial:
                 self._consume(match.end())
                 return match

@@ -16,7 +16,7 @@ _HOLES = {
     "IS_STRING": "(?P<is_string>true|false)",
     '"': _QUOTE,
 }
-ARGUMENT_KEYS = ("arguments", "parameters")
+ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _ARGUMENTS_KEY = f"{_QUOTE}(?:{'|'.join(ARGUMENT_KEYS)}){_QUOTE}"
 
 
@@ -25,8 +25,7 @@ def pieces(form: str) -> list[str]:
 
 
 def loosely(form: str) -> str:
-    ends_in_name = form.rstrip().endswith("NAME")
-    return SPACE.join(pieces(form)) + (f"(?={SPACE}[<{{])" if ends_in_name else "")
+    return SPACE.join(pieces(form))
 
 
 def in_turn(form: str) -> list[Pattern]:
@@ -42,10 +41,11 @@ def _either(*options: str) -> str:
 _ENVELOPE = rf"\{{{SPACE}(?:{_QUOTE}(?:type|id){_QUOTE}:{SPACE}{_QUOTE}[\w-]{{1,64}}{_QUOTE},{SPACE}){{0,2}}"
 _NAMED = loosely('"name": "NAME"')
 _NAME_FIRST = f"(?P<envelope>{_ENVELOPE}){_NAMED}"
-ARGUMENTS_FIRST = pattern(rf"{SPACE}\[?{SPACE}{_ENVELOPE}{_ARGUMENTS_KEY}{SPACE}:")
+_WRAPPING = rf"{SPACE}(?:```(?:json)?{SPACE})?(?:\[{SPACE})?"
+ARGUMENTS_FIRST = pattern(f"{_WRAPPING}{_ENVELOPE}{_ARGUMENTS_KEY}{SPACE}:")
 NAME_LAST = pattern(f"{SPACE},{SPACE}{_NAMED}")
-ENVELOPE_KEY = pattern(rf"{SPACE},?{SPACE}{_QUOTE}(?P<key>\w{{1,64}}){_QUOTE}{SPACE}:")
-ENVELOPE_END = pattern(rf"{SPACE},?{SPACE}\}}")
+ENVELOPE_KEY = pattern(rf"{SPACE}(?:,{SPACE})?{_QUOTE}(?P<key>\w{{1,64}}){_QUOTE}{SPACE}:")
+ENVELOPE_END = pattern(rf"{SPACE}(?:,{SPACE})?\}}")
 
 
 class Syntax:
@@ -53,23 +53,29 @@ class Syntax:
 
     def __init__(self, calls: Calls) -> None:
         own_envelope = '"name"' in calls.head
-        heads = [loosely(head) for head in (calls.head, *calls.stray_heads) if '"name"' not in head]
         tail = calls.tail.removeprefix("}") if own_envelope else calls.tail
+        before, _, after = calls.member.partition("VALUE")
+        markers = [piece for piece in pieces(f"{tail} {calls.closer}") if len(piece) > 2]
+        # Where no markup ends the name, what follows it must show that this is not prose about a marker.
+        after_name = "(?=" + SPACE + _either(r"\{", *pieces(before)[:1], *markers, f"(?P<unsure>{END})") + ")"
+        forms = [form for form in (calls.head, *calls.stray_heads) if '"name"' not in form]
+        heads = [loosely(form) + after_name * form.rstrip().endswith("NAME") for form in forms]
         self.opener = regex.escape(calls.opener)
-        self.head = pattern(rf"{SPACE}(?:\[{SPACE})?{_either(_NAME_FIRST, *heads)}")
+        self.head = pattern(_WRAPPING + _either(_NAME_FIRST, *heads))
         self.tail, self.closer = in_turn(tail), in_turn(calls.closer)
 
         # Without an opener, only markup that prose would not hold can begin a call.
         surely_envelope = rf"{_NAME_FIRST}(?={SPACE}(?:\}}|,{SPACE}{_ARGUMENTS_KEY}))" if own_envelope else ""
         marked_heads = [head for head in heads if not head.startswith(_HOLES["NAME"])]
         self.bare_head = _either(surely_envelope, *marked_heads)
-        self.next_head = pattern(f"{SPACE}[,;]?{SPACE}{self.bare_head}") if surely_envelope or marked_heads else None
+        self.next_head = pattern(
+            f"{SPACE}(?:[,;]{SPACE})?{self.bare_head if surely_envelope or marked_heads else '(?!)'}"
+        )
 
-        markers = [piece for piece in pieces(f"{tail} {calls.closer}") if len(piece) > 2]
+        self.litter = pattern(rf"(?:{SPACE}(?:[]}},;]|```)){{1,4}}?(?={SPACE}{_either(self.opener, *markers, END)})")
         self.boundary = pattern(f"(?={_either(self.opener, *markers)})")
         self.stray_close = pattern(SPACE + _either(*markers, "</function>"))
 
-        before, _, after = calls.member.partition("VALUE")
         self.member = pattern(SPACE + loosely(before)) if calls.member else None
         self.framed = before.endswith("\n")
         newline, value_end = r"\n?" * self.framed, regex.escape(after.strip())
@@ -78,7 +84,8 @@ class Syntax:
         # A closing tag counts only where markup follows it, so that a value can quote one.
         follows = _either(loosely(before), *markers, END)
         closed = f"{newline}{value_end}(?={SPACE}{follows})"
-        unclosed = rf"\n(?={loosely(before)})|\n?(?={loosely(tail)}{SPACE}{_either(self.opener, *markers, END)})"
+        call_end = f"{_either(*markers)}(?:{SPACE}{_either(*markers)}){{0,2}}{SPACE}{_either(self.opener, END)}"
+        unclosed = rf"\n(?={loosely(before)})|\n?(?={call_end})"
         self.enforced_text_end = pattern(closed)
         self.text_end = pattern(f"{closed}|{unclosed}")
 
