@@ -20,8 +20,6 @@ def report(settings: Settings) -> Iterator[str]:
     yield from (f"GPU {index}    {gpu.name}, {gpu.uuid}" for index, gpu in enumerate(gpus))
     if not gpus:
         yield "GPU      none visible"
-    elif not build["gpu"]:
-        yield "         To use them, install llama-cpp-python again with CMAKE_ARGS=-DGGML_CUDA=on."
     keyring = Keyring(server)
     launch.check_exposure(server.host, server, keyring)
     yield f"Listen   {server.host} port {server.port}, {'with keys' if keyring else 'without a key'}"

@@ -17,6 +17,7 @@ _MOST_UNSENT_BYTES = 1 << 16
 
 
 class HttpWorker(ThreadWorker):  # type: ignore[misc]
+    alive: bool
     stall_timeout: float  # set after the fork
 
     def __init__(self, *arguments: Any) -> None:

@@ -3,10 +3,12 @@
 HTTP processes count into shared files. What the workers count arrives with their events, and is read at a scrape.
 """
 
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
@@ -80,11 +82,14 @@ def worker_state(link: Link) -> dict[str, float]:
     return link.load._asdict() | {"cache_usage": usage, "up": link.is_responsive, "restarts": link.ready.restarts}
 
 
-class _Workers(Collector):
+class _Everything(Collector):
     def __init__(self, links: list[Link]) -> None:
         self._links = links
 
     def collect(self) -> Iterator[Metric]:
+        # A file is empty while it is being made, and stays so if its maker is killed just then.
+        files = [str(file) for file in Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]).glob("*.db") if file.stat().st_size]
+        yield from MultiProcessCollector.merge(files)  # type: ignore[no-untyped-call]
         states = [([link.plan.name, str(link.plan.replica)], worker_state(link)) for link in self._links]
         for kind, name, meaning, field in _WORKER_SERIES:
             family = kind(name, meaning, labels=[*_MODEL, "engine"])
@@ -94,7 +99,4 @@ class _Workers(Collector):
 
 
 def scrape(links: list[Link]) -> bytes:
-    registry = CollectorRegistry()
-    MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    registry.register(_Workers(links))
-    return generate_latest(registry)
+    return generate_latest(_Everything(links))

@@ -1,5 +1,6 @@
 """Give every replica of every model its GPUs, cores and threads, or say why that cannot be done."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -10,7 +11,11 @@ from workers.pool import hardware
 from workers.pool.hardware import Gpu
 from workers.settings import ModelSettings, WorkerPlan
 
+log = logging.getLogger("lastword.server")
 _MOST_THREADS_BESIDE_A_GPU = 4
+_CPU_BUILD = (
+    "llama-cpp-python was built for the CPU only. Install it again with CMAKE_ARGS=-DGGML_CUDA=on, or set gpus to none."
+)
 
 
 def place(models: Sequence[WorkerPlan], gpus: list[Gpu], build_has_gpu: Callable[[], bool]) -> list[WorkerPlan]:
@@ -45,14 +50,14 @@ def _devices(settings: ModelSettings, gpus: list[Gpu], build_has_gpu: Callable[[
     if settings.gpus == ("none",) or settings.gpu_layers == 0:
         return [()]
     if not settings.gpus and not settings.gpu_layers:
-        return [(gpu.uuid,) for gpu in gpus] if gpus and build_has_gpu() else [()]
+        if gpus and not build_has_gpu():
+            log.warning("%s runs on the CPU, though there is a GPU: %s", settings.model, _CPU_BUILD)
+            return [()]
+        return [(gpu.uuid,) for gpu in gpus] or [()]
     devices = [tuple(_gpu(name, gpus).uuid for name in entry.split("+")) for entry in settings.gpus]
     devices = devices or [(gpu.uuid,) for gpu in gpus or [_gpu("0", gpus)]]
     if not build_has_gpu():
-        raise StartupError(
-            "A GPU is asked for, but llama-cpp-python was built for the CPU only. Install it again with "
-            "CMAKE_ARGS=-DGGML_CUDA=on, or set gpus to none."
-        )
+        raise StartupError(f"A GPU is asked for, but {_CPU_BUILD}")
     return devices
 
 

@@ -102,11 +102,13 @@ class Pool:
                 continue
             if type(event) is Started:
                 call.started = True
-            elif type(event) is Failed and event.error.code == "queue_full":
+            elif type(event) is Failed:
                 with self._lock:
-                    call.full_links.append(link)
-                    if call.job.id in self._calls and not self.is_draining and self._route(call):
-                        continue
+                    if event.error.code == "queue_full" and call.job.id in self._calls and not self.is_draining:
+                        call.full_links.append(link)
+                        if self._route(call):
+                            continue
+                    self.release(call, finished=True)  # or its worker's death could still move it
             call.inbox.put(event)
 
     def _rehome(self, link: Link) -> None:
