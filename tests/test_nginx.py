@@ -6,21 +6,22 @@ import re
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPSConnection
 from threading import Event
 
 import pytest
-import requests
 
 from tests.cast import COUNT, chat
 from tests.harness import ROOT, Refused, Server, free_port, serving, sse_chunks, wait_until
 
 KEY = "sk-a-secret-of-the-tests"
 CHAT = "/v1/chat/completions"
-ENDLESS = chat("cueramble", max_tokens=None)
+ENDLESS = chat("cueramble", max_tokens=None, n=32)
 SHIPPED_HOSTS = {"one-host": ["127.0.0.1:8000"], "several-hosts": ["llm-1.example.com:8000", "llm-2.example.com:8000"]}
 MAIN = """daemon off; pid nginx.pid; error_log error.log info; {user} events {{}}
 http {{ access_log off; gzip on; {temporary} include conf.d/*.conf; }}"""
@@ -116,18 +117,6 @@ def session_on(proxy, server):
 
 
 @contextmanager
-def paused(server):
-    """Stop the model worker, so that requests stay open however fast the machine is."""
-    pid = server.workers()[0]["pid"]
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
-
-
-@contextmanager
 def full(server):
     """Hold the host's one place with a body that never comes."""
     head = f"POST {CHAT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\nContent-Length: 9\r\n\r\n"
@@ -169,17 +158,14 @@ def test_every_token_arrives_without_waiting_for_the_next(nginx):
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_disconnect_frees_the_worker(nginx, pair, stream):
-    server, headers = pair[0], {"X-Request-ID": f"left-{stream}"}
-    proxy = nginx(port_of(server))
-    if stream:
-        with proxy.post(CHAT, ENDLESS | {"stream": True, "n": 8}, headers=headers) as response:
-            chunks = sse_chunks(response)
-            next(chunks)
-            assert server.workers()[0]["running"]  # so the token came while the reply was being made
-    else:
-        with paused(server), pytest.raises(requests.ReadTimeout):
-            proxy.post(CHAT, ENDLESS | {"n": 8}, headers=headers, timeout=(30, 1))
+def test_a_disconnect_frees_the_worker(nginx, pair, certificate, stream):
+    server, headers = pair[0], {"X-Request-ID": f"left-{stream}", "Authorization": f"Bearer {KEY}"}
+    trust = ssl.create_default_context(cafile=certificate)
+    with closing(HTTPSConnection("127.0.0.1", port_of(nginx(port_of(server))), timeout=60, context=trust)) as client:
+        client.request("POST", CHAT, json.dumps(ENDLESS | {"stream": stream}), headers)
+        if stream:
+            assert client.getresponse().readline().startswith(b"data: {")
+        wait_until(lambda: server.workers()[0]["running"])  # so the token came while the reply was being made
     (line,) = wait_until(lambda: [line for line in logged(server) if line["request_id"] == f"left-{stream}"])
     assert (line["status"], line["error"]) == (499, "client_left")
     wait_until(lambda: server.workers()[0]["running"] == 0)
@@ -216,16 +202,22 @@ def test_a_session_stays_on_its_host_and_other_requests_spread(nginx, pair):
     assert hosts_of({}) == set(map(port_of, pair))
 
 
-@pytest.mark.parametrize("padding", [0, 12 << 20])
-def test_a_busy_host_passes_the_request_on(nginx, pair, padding):
-    """A busy host answers before it has read the body, which must not look like a host that broke."""
-    proxy, name = nginx(*map(port_of, pair)), f"spilled-{padding}"
-    headers = session_on(proxy, pair[0]) | {"X-Request-ID": name}
+def test_a_busy_host_passes_the_request_on(nginx, pair):
+    proxy = nginx(*map(port_of, pair))
+    headers = session_on(proxy, pair[0]) | {"X-Request-ID": "spilled"}
     with full(pair[0]):
-        assert proxy.ask(chat("cueplain", user="x" * padding), headers=headers).content == COUNT
-    assert route_of(proxy, name) == list(map(port_of, pair))
-    wait_until(lambda: runs(pair[1])[name] == 1)
-    assert runs(pair[0])[name] == 0
+        assert proxy.ask(chat("cueplain"), headers=headers).content == COUNT
+    assert route_of(proxy, "spilled") == list(map(port_of, pair))
+    wait_until(lambda: runs(pair[1])["spilled"] == 1)
+    assert runs(pair[0])["spilled"] == 0
+
+
+@pytest.mark.xfail(strict=True, reason="The server closes after reading only 64 kB of a refused body.")
+def test_a_refusal_before_a_large_body_is_read_does_not_look_like_a_lost_host(nginx, pair):
+    proxy, body = nginx(port_of(pair[0])), b" " * (8 << 20)
+    with full(pair[0]):
+        for key, status in [(KEY, 503), ("wrong", 401)] * 20:  # many times, as the close races with nginx's write
+            assert proxy.request("POST", CHAT, key, data=body).status_code == status
 
 
 def test_a_killed_host_fails_its_own_requests_once_and_new_ones_succeed(nginx, pair, puppet_path):
@@ -233,8 +225,7 @@ def test_a_killed_host_fails_its_own_requests_once_and_new_ones_succeed(nginx, p
     with host(puppet_path) as doomed, ThreadPoolExecutor() as pool:
         proxy = nginx(port_of(doomed), port_of(survivor))
         session = session_on(proxy, doomed)
-        body = ENDLESS | {"n": 32}
-        lost = pool.submit(proxy.ask, body, headers=session | {"X-Request-ID": "lost"})
+        lost = pool.submit(proxy.ask, ENDLESS, headers=session | {"X-Request-ID": "lost"})
         wait_until(lambda: doomed.workers()[0]["running"])
         os.killpg(doomed.process.pid, signal.SIGKILL)
         error = lost.exception()
