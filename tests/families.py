@@ -155,7 +155,8 @@ MEMBERS = {
         _LLAMA_TURN,
         "",
         f"{TEXT}<|python_tag|>{_LLAMA}",
-        f'{_LLAMA}{_LLAMA_RESULT}"R1"{_LLAMA_TURN}{{"name": "clock", "parameters": {{}}}}{_LLAMA_RESULT}"R2"{_LLAMA_TURN}',
+        f'{_LLAMA}{_LLAMA_RESULT}"R1"{_LLAMA_TURN}'
+        f'{{"name": "clock", "parameters": {{}}}}{_LLAMA_RESULT}"R2"{_LLAMA_TURN}',
         end_of_calls="<|eom_id|>",
         bos="<|begin_of_text|>",
     ),

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.parsing import Turn, parse
-from workers.text.dialects import detect
-from workers.text.parser import Expectation, Phase
+from workers.messages import Kind
+from workers.text.dialects import DIALECTS, detect
+from workers.text.parser import Expectation, Parser, Phase
 
 TYPES = {"city": "string", "days": "integer", "tags": "array", "hot": "boolean", "note": ["string", "null"]}
 TOOLS = {"weather": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "clock": {}}
@@ -58,6 +59,7 @@ def read(dialect, text, by_model=True, **expected):
         ("gpt-oss", '<|channel|>commentary to=functions.weather<|channel|>commentary<|message|>{"city":"Oslo"}'),
         ("gpt-oss", '<|channel|>commentary to=functions.weather <|constrain|>json{"city":"Oslo"}'),
         ("llama3", f"<|python_tag|>{ENVELOPE}"),
+        ("llama3", ENVELOPE + "}"),
         ("llama3", '<function=weather>{"city": "Oslo"}</function>'),
         ("mistral", '[TOOL_CALLS]weather{"city": "Oslo"}'),
         ("mistral", f"[TOOL_CALLS] [{ENVELOPE}]"),
@@ -169,3 +171,13 @@ def test_a_block_that_the_prompt_opened_is_reasoning():
 
 def test_without_tools_nothing_is_a_call():
     assert read("hermes", HERMES, tools={}) == Turn(HERMES)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+def test_a_call_ends_at_its_last_character(dialect):
+    """Generation stops there when only one call is allowed."""
+    form = dialect.calls
+    text = form.write([("weather", form.spell(OSLO[1]))]).removesuffix(form.closer)
+    parser = Parser(Expectation(dialect, Phase.OPENING, tools=TOOLS))
+    assert Kind.CALL_END not in [part.kind for part in parser.feed(text[:-1])]
+    assert parser.feed(text[-1])[-1].kind is Kind.CALL_END

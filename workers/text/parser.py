@@ -187,7 +187,7 @@ class Parser:
         while head:
             yield from self._call(syntax, head, early_arguments)
             head, early_arguments = (yield from reader.take(syntax.next_head)), ""
-        for piece in (*syntax.closer, syntax.stray_close):
+        for piece in syntax.closer:
             yield from reader.take(piece)
         space = yield from reader.take(_SPACE_BEFORE_TEXT)
         if space and self._has_answer_text and reader.text != END:
@@ -226,7 +226,7 @@ class Parser:
             schema = self._expected.tools.get(head["name"], {})
             yield from read_arguments(reader, self._add_arguments, syntax, schema, self._expected.enforced)
             self.calls_complete = self.calls_begun
-        for piece in (syntax.litter, *syntax.tail):
+        for piece in syntax.tail:
             yield from reader.take(piece)
         self._add(Kind.CALL_END, "")
 

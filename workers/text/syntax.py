@@ -62,7 +62,6 @@ class Syntax:
         heads = [loosely(form) + after_name * form.rstrip().endswith("NAME") for form in forms]
         self.opener = regex.escape(calls.opener)
         self.head = pattern(_WRAPPING + _either(_NAME_FIRST, *heads))
-        self.tail, self.closer = in_turn(tail), in_turn(calls.closer)
 
         # Without an opener, only markup that prose would not hold can begin a call.
         surely_envelope = rf"{_NAME_FIRST}(?={SPACE}(?:\}}|,{SPACE}{_ARGUMENTS_KEY}))" if own_envelope else ""
@@ -72,9 +71,12 @@ class Syntax:
             f"{SPACE}(?:[,;]{SPACE})?{self.bare_head if surely_envelope or marked_heads else '(?!)'}"
         )
 
+        # Spare brackets, separators and fences between the arguments and the markup that follows them.
         self.litter = pattern(rf"(?:{SPACE}(?:[]}},;]|```)){{1,4}}?(?={SPACE}{_either(self.opener, *markers, END)})")
         self.boundary = pattern(f"(?={_either(self.opener, *markers)})")
-        self.stray_close = pattern(SPACE + _either(*markers, "</function>"))
+        # Without a tail, a call ends with its arguments, and must not wait for the next token to say so.
+        self.tail = [self.litter, *in_turn(tail)] if tail else []
+        self.closer = [self.litter, *in_turn(calls.closer), pattern(SPACE + _either(*markers, "</function>"))]
 
         self.member = pattern(SPACE + loosely(before)) if calls.member else None
         self.framed = before.endswith("\n")
