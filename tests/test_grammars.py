@@ -29,7 +29,7 @@ SCHEMAS = {
     "pick": record(
         ["flag", "note", "day"],
         flag={"type": "boolean"},
-        note={"anyOf": [STRING, {"type": "null"}]},
+        note={"anyOf": [STRING | {"maxLength": 8}, {"type": "null"}]},
         unit={"enum": ["c", "cm", "12", "null", "茶", " a "]},
         zip={"type": "string", "pattern": "^[0-9]{2}$"},
         short={"type": ["string", "null"], "minLength": 2, "maxLength": 5},

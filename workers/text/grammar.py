@@ -163,8 +163,12 @@ class _Writer:
             else:
                 members[key] = member(key, others, any_text)
         if not members and "properties" not in schema and rule is not False:
-            return f"({member(None, others, any_text)})*"
-        return self._members(members, schema.get("required", ()), "")
+            as_json = f" | {member(None, others, [])}" if "IS_STRING" in form else ""
+            arguments = f"({member(None, others, any_text)}{as_json})*"
+        else:
+            arguments = self._members(members, schema.get("required", ()), "")
+        leaves_blank_line = "IS_STRING" in form and not schema.get("required")  # as DeepSeek writes no arguments
+        return f'({arguments} | "\\n")' if leaves_blank_line else arguments
 
     def _gemma_value(self, root: Json, pointer: str) -> str:
         """Gemma's own syntax as far as the schema is plain, and JSON, which the parser also reads, below that."""
