@@ -43,7 +43,7 @@ class Calls:
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         """Spell calls whose arguments are already in the family's syntax."""
-        heads = [self.head.replace("ID", str(i)).replace("NAME", name) for i, (name, _) in enumerate(calls)]
+        heads = [re.sub(r"\bID\b", str(i), self.head).replace("NAME", name) for i, (name, _) in enumerate(calls)]
         bodies = [head + arguments + self.tail for head, (_, arguments) in zip(heads, calls, strict=True)]
         return self.opener * self.opener_written + self.lead + (self.between or "\n").join(bodies) + self.closer
 
