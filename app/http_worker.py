@@ -8,9 +8,11 @@ import select
 import signal
 import socket
 import struct
+import sys
 from contextlib import suppress
 from typing import Any
 
+from gunicorn.util import close_graceful
 from gunicorn.workers.gthread import ThreadWorker
 
 _MOST_UNSENT_BYTES = 1 << 16
@@ -49,8 +51,9 @@ class HttpWorker(ThreadWorker):  # type: ignore[misc]
             self._bound_stalls(connection.sock)
         if not (is_kept := super().handle(connection)):
             # This waits for the client to close. gunicorn would do it on the one thread that accepts connections.
+            # All of a refused body is read, within gunicorn's two seconds, or the client would get a reset instead.
             with suppress(OSError):
-                connection.close(graceful=True)
+                close_graceful(connection.sock, max_drain=sys.maxsize)
             connection.close = lambda graceful=False: None
         return is_kept
 

@@ -147,7 +147,6 @@ def test_the_templates_own_spelling_is_allowed(rig, tool_choice):
         assert [(name, json.loads(text)) for name, text in reply.calls[: len(calls)]] == calls, story
 
 
-@pytest.mark.xfail(strict=True, reason="the policy mishandles a close marker that takes several tokens")
 @pytest.mark.parametrize("budget", [None, 1])
 def test_a_close_marker_in_plain_text_leaves_the_reply_whole(tmp_path, budget):
     write_puppet(tmp_path / "model.gguf", family_of("hermes", "plain"), [], 64, STRADDLING)

@@ -212,7 +212,6 @@ def test_a_busy_host_passes_the_request_on(nginx, pair):
     assert runs(pair[0])["spilled"] == 0
 
 
-@pytest.mark.xfail(strict=True, reason="The server closes after reading only 64 kB of a refused body.")
 def test_a_refusal_before_a_large_body_is_read_does_not_look_like_a_lost_host(nginx, pair):
     proxy, body = nginx(port_of(pair[0])), b" " * (8 << 20)
     with full(pair[0]):

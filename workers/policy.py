@@ -79,9 +79,14 @@ class Policy:
         if self.forced:
             del self.forced[0]
 
-        parts = parser.feed(self._decoder.decode(self._lexicon.pieces[token]))
+        text = self._decoder.decode(self._lexicon.pieces[token])
+        if self._grammar and phase is Phase.REASONING:
+            # Text that shares a token with the closing marker has not been through the grammar, so it is left out.
+            parts = [part for character in text if parser.phase is phase for part in parser.feed(character)]
+        else:
+            parts = parser.feed(text)
         if phase is not Phase.ANSWER:
-            parts = self._note_phase(phase, parts)
+            self._note_phase(phase)
         if self._grammar and phase is not Phase.REASONING:
             self._grammar.consume(token)
         parts = self._screen(parts)
@@ -100,7 +105,7 @@ class Policy:
         """The job's time is up."""
         return self._end(Cause.DEADLINE)
 
-    def _note_phase(self, before: Phase, parts: list[Part]) -> list[Part]:
+    def _note_phase(self, before: Phase) -> None:
         after = self._parser.phase
         if before is Phase.OPENING:
             self._opening_tokens += 1
@@ -109,10 +114,6 @@ class Policy:
                 self._opening_tokens = 0
         if after is not before and Phase.REASONING in (before, after):
             self.forced = []  # they were meant for the side that the reply has just left
-        if self._grammar and before is Phase.REASONING:
-            # Text that shares a token with the closing marker has not been through the grammar.
-            return [part for part in parts if part.kind is Kind.REASONING]
-        return parts
 
     def _screen(self, parts: list[Part]) -> list[Part]:
         """Cut `parts` at a stop string or at the end of the only call allowed."""
@@ -157,7 +158,8 @@ class Policy:
             if reasoning and not parser.in_call and not parser.calls_begun and self._reasoning_is_spent():
                 self.forced = list(lexicon.close_reasoning)
                 self._was_closed = True
-                parser.hides_close_marker = len(lexicon.close_reasoning) > 1  # no single token to ban
+                # There may be no single token to ban. Under a grammar, text that spells the marker is the answer's.
+                parser.hides_close_marker = len(lexicon.close_reasoning) > 1 and not self._grammar
             elif self._grammar and not reasoning:
                 self.forced = self._grammar.forced_tokens()
 
