@@ -8,8 +8,8 @@ from flask import Flask, Response, g, request
 from werkzeug.exceptions import HTTPException
 
 from app import access
-from app.apis import chat, completions, embeddings, status, tokens
-from app.apis.endpoint import error_response
+from app.apis import chat, completions, embeddings, messages, openapi, responses, status, tokens
+from app.apis.errors import error_response
 from app.exchange import Exchange, current_exchange
 from app.keys import Keyring
 from app.service import Service
@@ -18,7 +18,7 @@ from workers.errors import RequestError, interrupted
 from workers.pool.run_directory import RunDirectory
 
 log = logging.getLogger("lastword.server")
-_APIS = (chat, completions, embeddings, tokens, status)
+_APIS = (chat, completions, responses, messages, embeddings, tokens, status, openapi)
 
 
 def create_app(settings: Settings, keyring: Keyring, directory: RunDirectory) -> Flask:

@@ -11,21 +11,20 @@ from app.apis.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     MAX_TOP_LOGPROBS,
+    TEXT_ONLY,
     Body,
     Boolean,
     Either,
     Integer,
     Items,
-    JsonObject,
     Unsupported,
     one_of,
-    tool_name,
 )
-from app.apis.generation import TEXT_ONLY, ConversationBody, json_text, make_chat
+from app.apis.generation import ConversationBody, FunctionTool, ToolName, json_text, make_chat
 from app.apis.openai_common import OpenAiBody, OpenAiWire, make_openai_task, token_text
 from app.assembler import Block, Change, Choice, generate
 from workers.errors import RequestError
-from workers.messages import Chat, Delta, Json, Kind, Logprob, Message, Tool, ToolCall
+from workers.messages import Chat, Delta, Json, Kind, Logprob, Message, ToolCall
 
 routes = Blueprint("chat", __name__)
 
@@ -55,6 +54,7 @@ class ChatMessage(Body):
     reasoning_content, reasoning, tool_call_id, name = (fields.String(load_default="") for _ in range(4))
     tool_calls = Items(EarlierCall, MAX_TOOLS, load_default=())
     function_call = Unsupported(instead="tool_calls")
+    audio, images = Unsupported(why=TEXT_ONLY), Unsupported(why=TEXT_ONLY)
 
     @post_load
     def _as_message(self, data: Json, **_: Any) -> Message:
@@ -69,25 +69,14 @@ class ChatMessage(Body):
         return Message(role, content, reasoning, tuple(data["tool_calls"]), data["tool_call_id"], data["name"])
 
 
-class Function(Body):
-    name = tool_name(required=True)
-    description = fields.String()
-    parameters = JsonObject()
-    strict = Boolean()
-
-
 class ChatTool(Body):
     type = one_of("function")
-    function = fields.Nested(Function, required=True)
-
-    @post_load
-    def _as_tool(self, data: Json, **_: Any) -> Tool:
-        return Tool(**data["function"])
+    function = fields.Nested(FunctionTool, required=True)
 
 
 class NamedTool(Body):
     type = one_of("function")
-    function = fields.Nested(Function, only=["name"], required=True)
+    function = fields.Nested(ToolName, required=True)
 
 
 class Conversation(ConversationBody):
@@ -101,17 +90,17 @@ class ChatBody(Conversation, OpenAiBody):
     logprobs = Boolean()
     top_logprobs = Integer(0, MAX_TOP_LOGPROBS)
     verbosity = Unsupported("medium")
-    modalities = Unsupported(["text"])
+    modalities, audio = Unsupported(["text"], why=TEXT_ONLY), Unsupported(why=TEXT_ONLY)
     functions, function_call = Unsupported(instead="tools"), Unsupported("none", "auto", instead="tool_choice")
-    audio, echo = Unsupported(), Unsupported(False, instead="/v1/completions")
+    echo = Unsupported(False, instead="/v1/completions")
     web_search_options = Unsupported()
 
 
 def chat_of(body: Json) -> Chat:
-    choice = body["tool_choice"]
+    choice, tools = body["tool_choice"], [tool["function"] for tool in body["tools"]]
     if isinstance(choice, dict):
-        return make_chat(body, body["messages"], body["tools"], named_tool=choice["function"]["name"])
-    return make_chat(body, body["messages"], body["tools"], choice)
+        return make_chat(body, body["messages"], tools, named_tool=choice["function"]["name"])
+    return make_chat(body, body["messages"], tools, choice)
 
 
 @post(routes, "/v1/chat/completions", schema=ChatBody())
@@ -167,12 +156,9 @@ def _call(block: Block, arguments: str) -> Json:
     return {"id": f"call_{block.uid}", "type": "function", "function": {"name": block.name, "arguments": arguments}}
 
 
-def logprob_entries(logprobs: list[Logprob]) -> list[Json]:
+def _logprobs(logprobs: list[Logprob]) -> Json:
     def entry(piece: bytes, value: float | None) -> Json:
         return {"token": token_text(piece), "logprob": value, "bytes": list(piece)}
 
-    return [entry(piece, value) | {"top_logprobs": [entry(*other) for other in top]} for piece, value, top in logprobs]
-
-
-def _logprobs(logprobs: list[Logprob]) -> Json:
-    return {"content": logprob_entries(logprobs)}
+    rows = [entry(piece, value) | {"top_logprobs": [entry(*other) for other in top]} for piece, value, top in logprobs]
+    return {"content": rows}

@@ -1,14 +1,28 @@
 """POST /v1/embeddings and /v1/rerank"""
 
 import base64
+import math
 import secrets
 from array import array
+from collections.abc import Sequence
 
 from flask import Blueprint, Response
 from marshmallow import fields
 
 from app.apis.endpoint import post
-from app.apis.fields import MAX_PROMPTS, Body, Boolean, Either, Inputs, Integer, Items, Unsupported, ignored, one_of
+from app.apis.fields import (
+    MAX_PROMPTS,
+    TEXT_ONLY,
+    Body,
+    Boolean,
+    Either,
+    Inputs,
+    Integer,
+    Items,
+    Unsupported,
+    ignored,
+    one_of,
+)
 from app.assembler import json_response
 from app.exchange import Exchange, current_exchange
 from workers.messages import Embed, Json, Rerank, Vectors
@@ -26,6 +40,7 @@ class EmbeddingBody(Body):
 
 
 class Document(Body):
+    image = Unsupported(why=TEXT_ONLY)
     text = fields.String(required=True)
 
 
@@ -57,13 +72,13 @@ def embeddings(body: Json) -> Response:
     return json_response({"object": "list", "data": data, **_summary(exchange)})
 
 
-@post(routes, "/v1/rerank", schema=RerankBody())
+@post(routes, "/v1/rerank", "/v2/rerank", schema=RerankBody())
 def rerank(body: Json) -> Response:
     """Order documents by their relevance to a query."""
     exchange = current_exchange()
     texts = tuple(document if isinstance(document, str) else document["text"] for document in body["documents"])
     exchange.submit(body.get("model"), Rerank(body["query"], texts))
-    scores = [array("f", row)[0] for row in exchange.result(Vectors).rows]
+    scores = [_relevance(array("f", row)) for row in exchange.result(Vectors).rows]
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.get("top_n") or None]
     results = [
         {"index": i, "relevance_score": scores[i]}
@@ -71,6 +86,11 @@ def rerank(body: Json) -> Response:
         for i in best
     ]
     return json_response({"id": f"rerank-{secrets.token_hex(12)}", "results": results, **_summary(exchange)})
+
+
+def _relevance(outputs: Sequence[float]) -> float:
+    """From 0 to 1, which clients' thresholds assume. One output is a logit; of a yes and a no, yes is a probability."""
+    return (1 + math.tanh(outputs[0] / 2)) / 2 if len(outputs) == 1 else outputs[0]
 
 
 def _summary(exchange: Exchange) -> Json:

@@ -1,4 +1,4 @@
-"""What every POST route has in common: admission, reading and checking the body, and the shape of an error."""
+"""What every POST route has in common: admission, and reading and checking the body."""
 
 import codecs
 import functools
@@ -6,29 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import orjson
-from flask import Blueprint, Response, current_app, request
+from flask import Blueprint, Response, request
 from marshmallow import Schema, ValidationError
 
-from app.assembler import json_response
 from app.exchange import current_exchange
 from workers.errors import RequestError
 from workers.messages import Json
 
 MAX_JSON_DEPTH = 100
+MAX_JSON_NODES = 200_000  # objects and lists; each costs far more to check than its bytes cost to send
 _MOST_NAMES_LOGGED = 16
-_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 View = Callable[[Json], Response]
 
 
-def openai_error(error: RequestError) -> Json:
-    kind = _OPENAI_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-
-
-def post(
-    routes: Blueprint, *paths: str, schema: Schema, error_body: Callable[[RequestError], Json] = openai_error
-) -> Callable[[View], View]:
+def post(routes: Blueprint, *paths: str, schema: Schema) -> Callable[[View], View]:
     """Route `paths` to a view that takes the body as `schema` has loaded it."""
     known = {field.data_key or name for name, field in schema.fields.items()}
 
@@ -45,24 +37,12 @@ def post(
             except ValidationError as error:
                 raise _first_problem(error.messages) from None
 
-        handle.__dict__.update(schema=schema, error_body=error_body)
+        handle.__dict__.update(schema=schema)
         for path in paths:
             routes.post(path)(handle)
         return view
 
     return register
-
-
-def error_response(error: RequestError) -> Response:
-    view = current_app.view_functions.get(request.endpoint or "")
-    response = json_response(getattr(view, "error_body", openai_error)(error), error.status)
-    if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
-    elif error.status == 500:
-        response.headers["x-should-retry"] = "false"
-    elif error.status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
 
 
 def _read_body(most_mb: int) -> Json:
@@ -81,18 +61,23 @@ def _read_body(most_mb: int) -> Json:
         raise RequestError(f"The body is not JSON in UTF-8: {error}.", code="invalid_json") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")
-    if raw.count(b"{") + raw.count(b"[") > MAX_JSON_DEPTH and _is_too_deep(body):
-        raise RequestError(f"The body nests deeper than the limit of {MAX_JSON_DEPTH} levels.", code="invalid_json")
+    if raw.count(b"{") + raw.count(b"[") > MAX_JSON_DEPTH:
+        check_structure(body)
     return body
 
 
-def _is_too_deep(body: Json) -> bool:
+def check_structure(body: Json) -> None:
     level: list[Any] = [body]
+    nodes = 1
     for _ in range(MAX_JSON_DEPTH):
         children = (child for node in level for child in (node.values() if type(node) is dict else node))
         if not (level := [child for child in children if type(child) in (dict, list)]):
-            return False
-    return True
+            return
+        if (nodes := nodes + len(level)) > MAX_JSON_NODES:
+            raise RequestError(
+                f"The body is over the limit of {MAX_JSON_NODES} objects and lists.", code="invalid_json"
+            )
+    raise RequestError(f"The body nests deeper than the limit of {MAX_JSON_DEPTH} levels.", code="invalid_json")
 
 
 def _first_problem(problems: Any) -> RequestError:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import orjson
-from marshmallow import EXCLUDE, Schema, ValidationError, fields, pre_load, validate
+from marshmallow import EXCLUDE, Schema, ValidationError, fields, post_load, pre_load, validate
 
 from workers.messages import Json
 from workers.text.dialects import TOOL_NAME
@@ -19,6 +19,7 @@ MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 1 << 19
 MAX_TOP_LOGPROBS = 20
 MAX_TOKEN_IDS = 1 << 20
+TEXT_ONLY = "This server takes text only: no images, audio or files."
 _INT64 = 2**63 - 1
 
 
@@ -110,9 +111,50 @@ class Either(fields.Field[Any]):
 
     def _deserialize(self, value: Any, *_: Any, **__: Any) -> Any:
         if type(value) not in self.by_type:
-            names = {str: "a string", list: "a list", dict: "an object", int: "an integer", bool: "a boolean"}
-            raise ValidationError(f"Must be {' or '.join(names[kind] for kind in self.by_type)}.")
+            names: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
+            hint = f" {TEXT_ONLY}" if isinstance(value, dict) and str in self.by_type else ""
+            raise ValidationError(f"Must be {' or '.join(names[kind] for kind in self.by_type)}.{hint}")
         return self.by_type[type(value)].deserialize(value)
+
+
+class Tagged(fields.Field[Any]):
+    """One of several objects, chosen by its `type`. One of any other type gets `refusal`, or loads as None."""
+
+    def __init__(self, by_tag: Mapping[str, type[Schema]], untagged: str = "", refusal: str = "", **options: Any):
+        super().__init__(**options)
+        self.by_tag = {tag: fields.Nested(schema) for tag, schema in by_tag.items()}
+        self.untagged, self.refusal = untagged, refusal
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> Any:
+        if not isinstance(value, dict):
+            raise ValidationError("Not an object.")
+        tag = value.get("type") or self.untagged
+        if tag and isinstance(tag, str):
+            if tag in self.by_tag:
+                return self.by_tag[tag].deserialize(value)
+            if not self.refusal:
+                return None
+        raise ValidationError({"type": [f"Must be one of: {', '.join(self.by_tag)}. {self.refusal}".strip()]})
+
+
+class TextPart(Body):
+    text = fields.String(required=True)
+
+    @post_load
+    def _as_text(self, data: Json, **_: Any) -> Any:
+        return data["text"]
+
+
+class Text(Either):
+    """A string, or a list of parts that each load as one, always loaded as one string."""
+
+    def __init__(self, parts: Mapping[str, type[Schema]], **options: Any) -> None:
+        listed = Items(Tagged(parts, refusal=TEXT_ONLY), MAX_CONTENT_PARTS)
+        super().__init__({str: fields.String(), list: listed}, **options)
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> str:
+        loaded = super()._deserialize(value)
+        return loaded if isinstance(loaded, str) else "\n".join(filter(None, loaded))
 
 
 class Inputs(Either):
@@ -132,9 +174,9 @@ class Inputs(Either):
 class Unsupported(fields.Field[Any]):
     """A field of some other server's that would change the reply. Only its no-op values are accepted."""
 
-    def __init__(self, *no_ops: Any, instead: str = "") -> None:
+    def __init__(self, *no_ops: Any, instead: str = "", why: str = "") -> None:
         self._no_ops: tuple[Any, ...] = (*no_ops, "", [], {})
-        self._message = "Not supported." + (f" Use {instead}." if instead else "")
+        self._message = f"Not supported. {f'Use {instead}.' if instead else why}".strip()
         super().__init__(metadata={"description": self._message, "deprecated": True})
 
     def _deserialize(self, value: Any, *_: Any, **__: Any) -> None:
@@ -153,7 +195,7 @@ def one_of(*choices: str, **options: Any) -> fields.String:
 
 def tool_name(**options: Any) -> fields.String:
     rule = validate.Regexp(f"^{TOOL_NAME}\\Z", error="Must be 1 to 128 letters, digits or any of _ - . : /")
-    return fields.String(validate=rule, **options)
+    return fields.String(validate=rule, metadata={"pattern": f"^{TOOL_NAME}$"}, **options)  # JSON Schema has no \Z
 
 
 def stop_strings() -> Items:

@@ -1,13 +1,17 @@
 """The request fields that all generating APIs share, and the Generate task that they make."""
 
 import dataclasses
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, TypeVar
 
 import orjson
 from marshmallow import ValidationError, fields, post_load, validate
 
+from app.apis.endpoint import check_structure
 from app.apis.fields import (
+    MAX_SCHEMA_BYTES,
     MAX_STOPS,
     MAX_TOKEN_IDS,
     Body,
@@ -22,15 +26,16 @@ from app.apis.fields import (
     ignored,
     one_of,
     stop_strings,
+    tool_name,
 )
 from workers.errors import RequestError
 from workers.messages import Chat, Format, Generate, Json, Limits, Message, Prompt, Sampling, Tool
 
 T = TypeVar("T")
 ANY_OBJECT = {"type": "object"}
-TEXT_ONLY = "This server takes text only: no images, audio or files."
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _MOST_CHOICE_OPTIONS = 10_000
-_grammar_text = validate.Length(1, 1 << 19)
+_grammar_text = validate.Length(1, MAX_SCHEMA_BYTES)
 
 
 class LogitBias(fields.Field[dict[int, float]]):
@@ -60,6 +65,7 @@ class StructuredOutputs(Body):
                 data["json"] = JsonObject().deserialize(orjson.loads(data["json"]))
             except (ValueError, TypeError):
                 raise ValidationError("Not a JSON schema.", "json") from None
+            check_structure(data["json"])
         kinds: list[Any] = [kind for kind, value in data.items() if value is not None]
         formats = [Format(kind, data[kind], f"structured_outputs.{kind}") for kind in kinds]
         if len(formats) > 1:
@@ -93,11 +99,31 @@ class GenerationBody(Body):
     prompt_cache_key, prompt_cache_retention = ignored(), ignored()
 
 
+class AnswerFormat(Body):
+    type = one_of("text", "json_object", "json_schema", required=True)
+    schema = JsonObject()
+
+
+class FunctionTool(Body):
+    name = tool_name(required=True)
+    description = fields.String()
+    parameters = JsonObject()
+    strict = Boolean()
+
+    @post_load
+    def _as_tool(self, data: Json, **_: Any) -> Tool:
+        return Tool(**data)
+
+
+class ToolName(Body):
+    name = fields.String(required=True)
+
+
 class ConversationBody(Body):
     """What chat-like requests add."""
 
     parallel_tool_calls = Boolean()
-    reasoning_effort = one_of("none", "minimal", "low", "medium", "high", "xhigh", "max")
+    reasoning_effort = one_of(*EFFORTS)
     chat_template_kwargs = JsonObject()
     thinking_budget_tokens, reasoning_budget_tokens, thinking_token_budget = (Integer(-1) for _ in range(3))
     answer_reserve_tokens = Integer()
@@ -105,6 +131,28 @@ class ConversationBody(Body):
 
 def json_text(arguments: str | Json) -> str:
     return arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
+
+
+def make_format(given: Json | None, param: str) -> Format | None:
+    """`given` is what AnswerFormat loads."""
+    if not given or given["type"] == "text":
+        return None
+    if given["type"] == "json_schema" and "schema" not in given:
+        raise RequestError(f"{param}: the type is json_schema, but there is no schema.", param)
+    return Format("json", given.get("schema") or ANY_OBJECT, param)
+
+
+def join_turns(pieces: Iterable[Message], *roles: str) -> list[Message]:
+    """Make one turn of each run of pieces that share one of `roles`, for APIs that send a turn's parts apart."""
+    turns: list[Message] = []
+    for role, group in groupby(pieces, lambda piece: piece.role):
+        run = list(group)
+        if role in roles:
+            content = "\n".join(piece.content for piece in run if piece.content)
+            reasoning = "\n".join(piece.reasoning for piece in run if piece.reasoning)
+            run = [Message(role, content, reasoning, tuple(call for piece in run for call in piece.tool_calls))]
+        turns += run
+    return turns
 
 
 def make_chat(

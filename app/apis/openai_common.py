@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from marshmallow import ValidationError, fields, post_load
+from marshmallow import fields, post_load
 
-from app.apis.endpoint import openai_error
-from app.apis.fields import MAX_CHOICES, Body, Boolean, Integer, JsonObject, Unsupported, ignored, one_of
-from app.apis.generation import ANY_OBJECT, GenerationBody, make_task
+from app.apis.errors import openai_error
+from app.apis.fields import MAX_CHOICES, Body, Boolean, Integer, JsonObject, Unsupported, ignored
+from app.apis.generation import AnswerFormat, GenerationBody, make_format, make_task
 from app.assembler import Change, Choice, Wire, sse
 from workers.errors import RequestError
 from workers.messages import Delta, Format, Generate, Json, Prompt
@@ -25,17 +25,14 @@ class JsonSchema(Body):
     schema = JsonObject()
 
 
-class ResponseFormat(Body):
-    type = one_of("text", "json_object", "json_schema", required=True)
-    json_schema = fields.Nested(JsonSchema)
-    schema = JsonObject()  # where llama-server's clients put it
+class ResponseFormat(AnswerFormat):
+    """llama-server's clients put the schema beside the type, and OpenAI's put it a level down."""
+
+    json_schema = fields.Nested(JsonSchema, load_default=dict)
 
     @post_load
     def _as_format(self, data: Json, **_: Any) -> Format | None:
-        schema = data.get("json_schema", {}).get("schema", data.get("schema"))
-        if data["type"] == "json_schema" and schema is None:
-            raise ValidationError("Give the schema as json_schema.schema.", "json_schema")
-        return None if data["type"] == "text" else Format("json", schema or ANY_OBJECT, "response_format")
+        return make_format(data | data["json_schema"], "response_format")
 
 
 class OpenAiBody(GenerationBody):

@@ -1,6 +1,6 @@
-"""POST /tokenize and /detokenize, in vLLM's shape"""
+"""POST /tokenize and /detokenize, and GET /tokenizer_info, in vLLM's shape"""
 
-from flask import Blueprint, Response
+from flask import Blueprint, Response, request
 from marshmallow import fields
 
 from app.apis.chat import ChatMessage, Conversation, chat_of
@@ -53,3 +53,11 @@ def detokenize(body: Json) -> Response:
     """The text of some tokens, markers included."""
     pieces = look_up(body.get("model"), Detokenize(body["tokens"])).pieces
     return json_response({"prompt": b"".join(pieces).decode(errors="replace")})
+
+
+@routes.get("/tokenizer_info")
+def tokenizer_info() -> Response:
+    """What lm-eval asks for before it uses /tokenize. With several models, add ?model=NAME."""
+    service = current_exchange().service
+    facts = service.facts(service.resolve_model(request.args.get("model")))
+    return json_response({"model_max_length": facts.context_length})

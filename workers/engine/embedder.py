@@ -1,6 +1,5 @@
 """The engine for models that pool: embeddings and reranking, batched across requests."""
 
-import unicodedata
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -10,12 +9,14 @@ from workers.engine.desk import Desk, Ticket
 from workers.engine.llama import Batch, Context, Model
 from workers.engine.prompts import Prompts, too_long
 from workers.errors import RequestError
-from workers.messages import Embed, Load, Rerank, Vectors
+from workers.messages import Detokenize, Embed, Load, Rerank, Tokenize, Tokens, Vectors
 from workers.settings import WorkerPlan
+from workers.text.uncased import UncasedWordPiece
 from workers.text.vocabulary import TooLong
 
 _DEFAULT_CONTEXT_CAP = 8192  # a whole input must go through in one step
 _SEQUENCES = 64
+_MOST_TOKENS_COUNTED = 1 << 20
 # Attention is paid across all inputs of a step, so beyond this a CPU loses more than batching gains.
 _STEP_TOKENS_CPU, _STEP_TOKENS_GPU = 256, 2048
 
@@ -34,18 +35,17 @@ class Inputs:
 
 class Embedder:
     def __init__(self, model: Model, prompts: Prompts, plan: WorkerPlan) -> None:
-        self.desk = Desk(self._prepare, prompts.look_up)
+        self.desk = Desk(self._prepare, self._look_up)
         self.desk.free_places = _SEQUENCES
         declared = model.trained_context
         self.context_length = min(plan.settings.context_length or _DEFAULT_CONTEXT_CAP, declared)
-        self._model, self._vocabulary = model, prompts.vocabulary
+        self._model, self._prompts, self._vocabulary = model, prompts, prompts.vocabulary
         self._step_tokens = _STEP_TOKENS_GPU if plan.gpus else _STEP_TOKENS_CPU
         size = max(self.context_length, self._step_tokens)
         self._context = Context(model, size, _SEQUENCES, size, plan.threads)
         self._document_offset = int(model.metadata("lastword.document_token_offset") or 0)
         self._rerank_template = model.chat_template("rerank")
-        # An uncased BERT drops accents after decomposing. llama.cpp decomposes only partly, and loses Hangul.
-        self._decomposes = self._vocabulary.encode("É") == self._vocabulary.encode("e")
+        self._uncased = UncasedWordPiece(self._vocabulary) if UncasedWordPiece.suits(self._vocabulary) else None
         self._queue: deque[Inputs] = deque()
 
     @property
@@ -111,6 +111,13 @@ class Embedder:
             token_lists.append(tokens)
         return Inputs(ticket, token_lists)
 
+    def _look_up(self, job_id: int, task: Tokenize | Detokenize) -> Tokens:
+        """A text's tokens are those that would be embedded, so that they can be sent in its place."""
+        if isinstance(task, Tokenize) and isinstance(task.prompt, str):
+            table, ids = self._vocabulary.table, self._encode(task.prompt, "prompt", _MOST_TOKENS_COUNTED)
+            task = Detokenize((*table.prefix, *ids, *table.suffix) if task.add_special_tokens else tuple(ids))
+        return self._prompts.look_up(job_id, task)
+
     def _input(self, value: str | tuple[int, ...]) -> list[int]:
         table = self._vocabulary.table
         if isinstance(value, str):
@@ -135,9 +142,11 @@ class Embedder:
         second = [token + self._document_offset for token in (*self._encode(document, "documents"), *table.suffix)]
         return [*table.prefix, *query, *table.suffix, *table.separator, *second]
 
-    def _encode(self, text: str, param: str) -> list[int]:
-        text = unicodedata.normalize("NFD", text) if self._decomposes else text
+    def _encode(self, text: str, param: str, most_tokens: int = 0) -> list[int]:
+        most_tokens = most_tokens or self.context_length
         try:
-            return self._vocabulary.encode(self._vocabulary.guard(text), self.context_length)
+            if self._uncased:
+                return self._uncased.encode(text, most_tokens)
+            return self._vocabulary.encode(self._vocabulary.guard(text), most_tokens)
         except TooLong as over:
             raise too_long(param, f"more than {over.args[0]}", self.context_length) from None

@@ -1,0 +1,163 @@
+"""POST /v1/responses, without stored state"""
+
+import time
+from collections.abc import Iterator
+from itertools import count
+
+from flask import Blueprint, Response
+
+from app.apis.blockwise import BlockwiseWire
+from app.apis.endpoint import post
+from app.apis.errors import openai_error
+from app.apis.generation import make_format, make_task
+from app.apis.responses_input import ResponsesBody, chat_of, functions_of, qualified
+from app.assembler import Block, generate, sse
+from workers.errors import RequestError
+from workers.messages import Json, Kind, Tool
+
+routes = Blueprint("responses", __name__)
+_ID_PREFIXES = {Kind.TEXT: "msg_", Kind.REASONING: "rs_", Kind.CALL: "fc_"}
+_CONTENTS = {Kind.TEXT: "output_text", Kind.REASONING: "reasoning_text", Kind.CALL: "function_call_arguments"}
+
+
+@post(routes, "/v1/responses", schema=ResponsesBody())
+def responses(body: Json) -> Response:
+    """Generate the next turn of a conversation, as OpenAI's Responses API does."""
+    answer_format = make_format(body["text"].get("format"), "text.format")
+    task = make_task(body, (chat_of(body),), max_tokens=body.get("max_output_tokens"), format=answer_format)
+    return generate(body.get("model"), task, ResponsesWire(body), body["stream"])
+
+
+class ResponsesWire(BlockwiseWire):
+    def __init__(self, body: Json) -> None:
+        self._body, self._numbers = body, count()
+        self._namespaced = {
+            qualified(space, tool.name): {"namespace": space, "name": tool.name}
+            for space, tool in functions_of(body)
+            if space
+        }
+
+    def whole(self) -> Json:
+        reply, ending = self.reply, self.choice.ending
+        assert ending
+        is_cut = ending.finish_reason == "length"
+        return self._response("incomplete" if is_cut else "completed", self.choice.blocks) | {
+            "completed_at": None if is_cut else int(time.time()),
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "finish_cause": ending.cause,
+            "stop_reason": ending.stop_reason,
+            "usage": {
+                "input_tokens": reply.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": reply.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+                "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+            },
+        }
+
+    def first_frames(self) -> Iterator[bytes]:
+        response = {"response": self._response("in_progress", [])}
+        yield self._event("response.created", response)
+        yield self._event("response.in_progress", response)
+
+    def opening(self, block: Block) -> Iterator[bytes]:
+        item: Json = self._item(block) | {"status": "in_progress"}
+        item.update({"arguments": ""} if block.kind is Kind.CALL else {"content": []})
+        yield self._event("response.output_item.added", {"output_index": block.index, "item": item})
+        if block.kind is not Kind.CALL:
+            yield self._event("response.content_part.added", _place(block) | {"part": _part(block, "")})
+
+    def growth(self, block: Block, text: str) -> bytes:
+        return self._content_event(block, "delta", "delta", text)
+
+    def closing(self, block: Block) -> Iterator[bytes]:
+        yield self._content_event(block, "done", "arguments" if block.kind is Kind.CALL else "text", block.text)
+        if block.kind is not Kind.CALL:
+            yield self._event("response.content_part.done", _place(block) | {"part": _part(block, block.text)})
+        yield self._event("response.output_item.done", {"output_index": block.index, "item": self._item(block)})
+
+    def last_frames(self) -> Iterator[bytes]:
+        response = self.whole()
+        yield self._event(f"response.{response['status']}", {"response": response})
+
+    def error_frames(self, error: RequestError) -> Iterator[bytes]:
+        if not self.choice.deltas:  # only comments have gone out
+            yield from self.first_frames()
+        # The SDK's type has the fields at the top, but the SDK raises only if it also finds them under `error`.
+        yield self._event("error", {"code": error.code, "message": error.message, **openai_error(error)})
+        failure = {"error": {"code": "server_error", "message": error.message}}
+        yield self._event("response.failed", {"response": self._response("failed", self.choice.blocks) | failure})
+
+    def _event(self, kind: str, data: Json) -> bytes:
+        return sse({"type": kind, "sequence_number": next(self._numbers), **data}, kind)
+
+    def _content_event(self, block: Block, stage: str, key: str, text: str) -> bytes:
+        data = _place(block)
+        data[key] = text
+        if block.kind is Kind.TEXT:
+            data["logprobs"] = ()
+        return self._event(f"response.{_CONTENTS[block.kind]}.{stage}", data)
+
+    def _item(self, block: Block) -> Json:
+        ending = self.choice.ending
+        if block.kind is Kind.CALL:
+            is_whole = block.is_closed_call
+            item: Json = {"type": "function_call", "call_id": f"call_{block.uid}", "arguments": block.text}
+            item |= self._namespaced.get(block.name, {"name": block.name})
+        else:
+            is_whole = block is not self.choice.blocks[-1] or bool(ending and ending.finish_reason != "length")
+            is_text = block.kind is Kind.TEXT
+            item = {"type": "message", "role": "assistant"} if is_text else {"type": "reasoning", "summary": []}
+            item["content"] = [_part(block, block.text)]
+        return {"id": _ID_PREFIXES[block.kind] + block.uid, "status": "completed" if is_whole else "incomplete", **item}
+
+    def _response(self, status: str, blocks: list[Block]) -> Json:
+        reply, body, task = self.reply, self._body, self.reply.task
+        answer_format = body["text"].get("format", {"type": "text"})
+        return {
+            "id": f"resp_{reply.uid}",
+            "object": "response",
+            "created_at": reply.created,
+            "model": reply.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": [self._item(block) for block in blocks],
+            "usage": None,
+            "instructions": body.get("instructions"),
+            "max_output_tokens": task.limits.max_tokens,
+            "metadata": body.get("metadata", {}),
+            "parallel_tool_calls": task.limits.parallel_tool_calls,
+            "reasoning": body["reasoning"],
+            "temperature": task.sampling.temperature,
+            "top_p": task.sampling.top_p,
+            "text": {"format": {"name": "answer", **answer_format} if "schema" in answer_format else answer_format},
+            "tool_choice": _spell_choice(body["tool_choice"]),
+            "tools": [_spell_tool(tool) for tool in body["tools"] if tool],
+        }
+
+
+def _place(block: Block) -> Json:
+    place = {"item_id": _ID_PREFIXES[block.kind] + block.uid, "output_index": block.index}
+    if block.kind is not Kind.CALL:
+        place["content_index"] = 0
+    return place
+
+
+def _part(block: Block, text: str) -> Json:
+    part: Json = {"type": _CONTENTS[block.kind], "text": text}
+    return part | {"annotations": [], "logprobs": []} if block.kind is Kind.TEXT else part
+
+
+def _spell_tool(tool: Tool | Json) -> Json:
+    if isinstance(tool, Tool):
+        return {"type": "function", **vars(tool)}
+    return {"type": "namespace", **tool, "tools": list(map(_spell_tool, tool["tools"]))}
+
+
+def _spell_choice(choice: str | Json) -> str | Json:
+    if isinstance(choice, str):
+        return choice
+    if "name" in choice:
+        return {"type": "function", **choice}
+    return {"type": "allowed_tools", **choice, "tools": [_spell_choice(tool) for tool in choice["tools"] if tool]}
