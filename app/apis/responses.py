@@ -61,8 +61,8 @@ class ResponsesWire(BlockwiseWire):
         yield self._event("response.in_progress", response)
 
     def opening(self, block: Block) -> Iterator[bytes]:
-        item: Json = self._item(block) | {"status": "in_progress"}
-        item.update({"arguments": ""} if block.kind is Kind.CALL else {"content": []})
+        empty: Json = {"arguments": ""} if block.kind is Kind.CALL else {"content": []}
+        item = self._item(block) | empty | {"status": "in_progress"}
         yield self._event("response.output_item.added", {"output_index": block.index, "item": item})
         if block.kind is not Kind.CALL:
             yield self._event("response.content_part.added", _place(block) | {"part": _part(block, "")})
