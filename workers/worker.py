@@ -55,6 +55,7 @@ def serve(directory: RunDirectory, index: int, plan: WorkerPlan, restarts: int) 
     address = directory.new_socket_path()
     QueueServer(address, directory.authkey, engine.desk, engine.load).start()
     gc.collect()
+    gc.set_threshold(20_000)
     gc.freeze()  # the vocabulary is millions of objects that no collection needs to visit
     directory.publish(index, Ready(address, os.getpid(), restarts, facts))
     arrivals, beat_at = engine.desk.arrivals, 0.0

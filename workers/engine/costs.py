@@ -21,12 +21,15 @@ class StepCosts:
         self._calibrated: list[float] = np.interp(range(batch_tokens + 1), sizes, seconds).tolist()
         self.curve: list[float] = list(self._calibrated)  # by tokens in the step, in proportion to seconds
         self._scale = 1.0
+        # Whether a stream is cheaper inside a chunk of prompt than in a step of its own. A CPU's kernel for large
+        # steps works in tiles, and makes every token of a tile pay for the context of all the others.
+        self.mixing_pays = False
         self._chunks = [size for size in (1 << power for power in range(16)) if size <= batch_tokens]
         least_per_token = min(self.curve[size] / size for size in self._chunks)
         self.efficient_tokens = next(s for s in self._chunks if self.curve[s] / s <= _NEARLY_BEST * least_per_token)
 
     def chunk_within(self, seconds: float) -> int:
-        """The largest step that takes no longer, but never a wasteful one. It does not change after the start."""
+        """The largest step that took no longer at the start, but never a wasteful one."""
         return max([self.efficient_tokens, *(size for size in self._chunks if self._calibrated[size] <= seconds)])
 
     def seconds(self, tokens: int) -> float:
@@ -43,20 +46,24 @@ class StepCosts:
 
 def calibrate(context: Context) -> StepCosts:
     """Time ever larger steps, then small ones on top of those, so that attention has a share in their cost."""
-    length = 0
+    lengths = [0, 0]
 
-    def step(size: int) -> float:
-        nonlocal length
-        if length + size > context.cache_tokens:
+    def step(size: int, fresh_size: int = 0) -> float:
+        """`fresh_size` tokens go to a second sequence, which starts from nothing each time."""
+        if lengths[0] + size + fresh_size > context.cache_tokens:
             context.forget(0)
-            length = 0
+            lengths[0] = 0
         batch = Batch()
-        outputs = size if size <= min(16, context.max_outputs) else 1
-        batch.add(0, length, [0] * size, range(length + size - outputs, length + size))
-        length += size
+        for sequence_id, count in enumerate((size, fresh_size)):
+            end = lengths[sequence_id] + count
+            outputs = count if count <= min(16, context.max_outputs) else 1
+            batch.add(sequence_id, end - count, [0] * count, range(end - outputs, end))
+        lengths[0] += size
         start = time.perf_counter()
         context.decode(batch)
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        context.forget(1)
+        return seconds
 
     step(1)  # pages the weights in
     measured: dict[int, float] = {}
@@ -66,5 +73,8 @@ def calibrate(context: Context) -> StepCosts:
             if size > context.batch_tokens or (size > 4 and time.perf_counter() > give_up):
                 break
             measured[size] = min(step(size) for _ in range(2 if size <= 4 else 1))
+    costs = StepCosts(measured, context.batch_tokens)
+    if (chunk := costs.efficient_tokens) > 1 and costs.seconds(chunk) < _CALIBRATION_SECONDS:
+        costs.mixing_pays = step(1, chunk - 1) < step(0, chunk) + measured[1]
     context.forget(0)
-    return StepCosts(measured, context.batch_tokens)
+    return costs

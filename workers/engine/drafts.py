@@ -79,7 +79,7 @@ class Drafter:
         if self._rest:  # text that keeps missing is searched less often
             self._rest -= 1
             return False
-        self._rest = min(self._misses // 4, 8)
+        self._rest = min(self._misses // 2, 16)
         self._source, self._matched = "", 0
         for source, rate in ((self._text, self._own_rate), (self._earlier, self._earlier_rate)):
             for length in _SEARCHED_LENGTHS:

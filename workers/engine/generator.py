@@ -18,6 +18,7 @@ from workers.settings import ModelSettings
 _MOST_TOKENS_IN_A_CHUNK = 8  # so that a stream stays a stream, however fast the model or long the draft
 _WHOLE_REPLY_INTERVAL = 0.5
 _WAITING_CHECK_INTERVAL = 0.02
+_PAUSE_SECONDS = 0.0005
 _DRAFT_LEAD_IN_TOKENS = 8
 _ROOM_FOR_DRAFTS = 64  # kept free while there is anything to evict
 
@@ -60,6 +61,7 @@ class Generator:
 
     def add(self, request: Request) -> None:
         self._admission.add(request)
+        self._planner.note_arrival(time.monotonic())
 
     def step(self) -> None:
         now = time.monotonic()
@@ -78,6 +80,8 @@ class Generator:
             if self.is_idle:
                 self.desk.free_places = self._admission.max_running
                 self.desk.flush()
+        elif not self.is_idle:
+            time.sleep(_PAUSE_SECONDS)
 
     def _drop_unwanted(self, now: float) -> None:
         def is_unwanted(sequence: Sequence) -> bool:
@@ -216,6 +220,7 @@ class Generator:
         request.choices_ended += 1
         if request.choices_ended == request.choices:
             self.desk.close(sequence.ticket)
+            self._planner.note_departure(now)
 
     def _send_due(self, now: float, next_step_seconds: float) -> None:
         """A first token goes at once. Later ones wait for company only while steps are quicker than the interval."""

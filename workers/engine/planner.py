@@ -6,14 +6,15 @@ from workers.engine.cache import PrefixCache
 from workers.engine.costs import StepCosts
 from workers.engine.sequence import Sequence
 
-_STEP_SECONDS_ALONE = 0.35  # how long a new arrival or a cancellation may wait behind a chunk of prompt
-_STEP_SECONDS_BESIDE_STREAMS = 0.1
+_CHUNK_SECONDS = 0.4  # how long a stream, a new arrival or a cancellation may wait behind a chunk of prompt
+_QUIET_CHUNK_SECONDS = 1.5  # larger chunks are cheaper, so they grow while there are no streams and no arrivals
 _STREAMS_HEAD_START = 2  # a deferred prompt still gets one part of the time to the streams' two
+_PATIENCE = 0.1  # the share of an efficient step's time for which small prompts wait for company
 _AGEING = 0.1  # a second of waiting counts as this much less work, so that a long prompt's turn comes
 _TYPICAL_REPLY_TOKENS = 256
 _SHORT_RUN_TOKENS = 32  # forced tokens up to this many go with the streams rather than with the prompts
 _WORTH_WAITING_TOKENS = 8
-_LONGEST_DRAFT = 32
+_LONGEST_DRAFT = 31
 
 
 @dataclass(slots=True)
@@ -34,11 +35,23 @@ class Planner:
     def __init__(self, cache: PrefixCache, costs: StepCosts, max_outputs: int) -> None:
         self._cache, self._costs, self._max_outputs = cache, costs, max_outputs
         self._batch_tokens = len(costs.curve) - 1
-        self._chunk_alone = costs.chunk_within(_STEP_SECONDS_ALONE)
-        self._chunk_beside_streams = costs.chunk_within(_STEP_SECONDS_BESIDE_STREAMS)
+        self._chunk = costs.chunk_within(_CHUNK_SECONDS)
         self._seconds_without_prompts = 0.0
+        self._streams_were_left_out = False
+        self._arrived_at = self._company_until = 0.0
+        self._callers_expected = 0
+
+    def note_arrival(self, now: float) -> None:
+        self._arrived_at = now
+        self._callers_expected -= 1
+
+    def note_departure(self, now: float) -> None:
+        """Callers tend to send again at once, and their prompts cost less together than one by one."""
+        self._callers_expected = 1 + (max(self._callers_expected, 0) if now < self._company_until else 0)
+        self._company_until = now + _PATIENCE * self._costs.seconds(self._costs.efficient_tokens)
 
     def plan(self, running: list[Sequence], now: float) -> list[Feed]:
+        """Empty only while prompts wait for company."""
         feeds: list[Feed] = []
         longer: list[Sequence] = []
         for sequence in running:
@@ -50,11 +63,17 @@ class Planner:
         prompts = self._add_short_runs(feeds, longer) if longer else []
         size = sum(len(feed.tokens) for feed in feeds)
         prompts.sort(key=lambda sequence: self._rank(sequence, now))
-        if prompts and self._is_turn_of_prompts(prompts, feeds, size):
+        if prompts and self._is_turn_of_prompts(prompts, feeds, size, now):
             self._seconds_without_prompts = 0.0
-            self._add_prompts(feeds, prompts, size)
-        else:
-            self._seconds_without_prompts += self._costs.seconds(size) if prompts else 0.0
+            is_small = size + sum(sequence.pending for sequence in prompts) < self._costs.efficient_tokens
+            chunk = self._chunk if feeds else self._chunk_without_streams(prompts, now)
+            self._streams_were_left_out = bool(feeds) and not (is_small or self._costs.mixing_pays)
+            if self._streams_were_left_out:
+                feeds, size = [], 0
+            return feeds + self._chunk_of(prompts, chunk, size, self._max_outputs - len(feeds))
+        self._streams_were_left_out = False
+        self._seconds_without_prompts += self._costs.seconds(size) if prompts else 0.0
+        if feeds:
             self._add_drafts(feeds, size)
         return feeds
 
@@ -78,27 +97,32 @@ class Planner:
         work = self._costs.seconds(self._batch_tokens) * sequence.pending / self._batch_tokens
         return -job.priority, work - _AGEING * (now - job.arrived)
 
-    def _is_turn_of_prompts(self, prompts: list[Sequence], streams: list[Feed], size: int) -> bool:
+    def _is_turn_of_prompts(self, prompts: list[Sequence], streams: list[Feed], size: int, now: float) -> bool:
         """Whichever side goes first delays everyone on the other, so the side that causes less delay does."""
-        chunk = self._chunk_beside_streams
-        if not streams or prompts[0].pending <= chunk:
+        if self._seconds_without_prompts >= _STREAMS_HEAD_START * self._costs.seconds(self._chunk):
             return True
-        if self._seconds_without_prompts >= _STREAMS_HEAD_START * self._costs.seconds(chunk):
-            return True
-        policies = [feed.sequence.policy for feed in streams]
-        steps_left = sum(min(policy.budget - policy.tokens, _TYPICAL_REPLY_TOKENS) for policy in policies) / len(
-            streams
+        if self._callers_expected > 0 and now < self._company_until and prompts[0].pending < self._chunk:
+            return False
+        if not streams or self._streams_were_left_out:
+            return not streams
+        if max(feed.sequence.ticket.job.priority for feed in streams) > prompts[0].ticket.job.priority:
+            return False
+        steps_left = sum(
+            min(f.sequence.policy.budget - f.sequence.policy.tokens, _TYPICAL_REPLY_TOKENS) for f in streams
         )
-        outranked = max(feed.sequence.ticket.job.priority for feed in streams) > prompts[0].ticket.job.priority
-        delay_to_streams = self._costs.seconds(prompts[0].pending) * len(streams)
-        return not outranked and delay_to_streams <= steps_left * self._costs.seconds(size) * len(prompts)
+        delay_to_prompts = steps_left / len(streams) * self._costs.seconds(size) * len(prompts)
+        return self._costs.seconds(prompts[0].pending) * len(streams) <= delay_to_prompts
 
-    def _add_prompts(self, feeds: list[Feed], prompts: list[Sequence], size: int) -> None:
+    def _chunk_without_streams(self, prompts: list[Sequence], now: float) -> int:
+        if prompts[0].is_seeded:  # its chunks must not depend on the clock
+            return self._chunk
+        return max(self._chunk, self._costs.chunk_within(min((now - self._arrived_at) / 2, _QUIET_CHUNK_SECONDS)))
+
+    def _chunk_of(self, prompts: list[Sequence], chunk: int, size: int, outputs_left: int) -> list[Feed]:
+        """Fill a step that holds `size` tokens so far."""
         quantum = self._costs.efficient_tokens
-        total = self._chunk_beside_streams if feeds else self._chunk_alone
-        total = max(total, -(-(size + quantum // 2) // quantum) * quantum)
+        total = max(chunk, -(-(size + quantum // 2) // quantum) * quantum)
         room, spare = min(total, self._batch_tokens) - size, max(0, min(quantum, self._batch_tokens - total))
-        outputs_left = self._max_outputs - len(feeds)
         chosen: list[Feed] = []
         for sequence in prompts:
             if room <= 0 or outputs_left <= 0:
@@ -107,10 +131,12 @@ class Planner:
                 continue
             # A small remainder would make a wasteful step of its own, so it goes now.
             length = sequence.pending if sequence.pending < room + spare else room
+            if chosen and sequence.pending - length >= chunk:  # it would hold up prompts that are nearly done
+                break
             chosen.append(feed := _feed(sequence, min(length, outputs_left) if sequence.is_scoring else length))
             room -= len(feed.tokens)
             outputs_left -= len(feed.outputs)
-        feeds += chosen
+        return chosen
 
     def _add_drafts(self, feeds: list[Feed], size: int) -> None:
         """Take the likeliest guesses of all streams, as many as give the most expected tokens a second."""

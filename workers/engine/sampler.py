@@ -142,7 +142,8 @@ def _weights(scores: Floats, peak: Floats | float, settings: Sampling) -> Floats
     weights = scores - peak
     if settings.temperature != 1:
         weights *= 1 / settings.temperature
-    return np.exp(weights, out=weights)
+    np.exp(weights, out=weights)
+    return weights
 
 
 def _draw_from_nucleus(samplers: Sequence[Sampler], weights: Floats, total: Floats | float) -> Ids:

@@ -79,7 +79,7 @@ class Post:
         # These must be set before llama.cpp is loaded. NumPy's own threads would only compete with its.
         env = {"CUDA_VISIBLE_DEVICES": ",".join(plan.gpus), "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
         # A thread that spins for long at a barrier keeps a core from the very thread that it waits for.
-        env["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "10000")
+        env["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "60000")
         arguments = self._directory.path, self._index, previous.restarts + 1 if previous else 0
         self._process = python_module("workers.worker", *arguments, env=env, preexec_fn=tethered(plan.cores))
 

@@ -1,0 +1,1 @@
+"""Speed and memory, measured beside llama-server. Run `make bench ARGS=--help`."""
