@@ -1,8 +1,6 @@
 """Build the Flask app: routes, and what happens before and after each."""
 
 import logging
-import socket
-import struct
 
 from flask import Flask, Response, g, request
 from werkzeug.exceptions import HTTPException
@@ -23,8 +21,6 @@ _APIS = (chat, completions, responses, messages, embeddings, tokens, status, ope
 
 def create_app(settings: Settings, keyring: Keyring, directory: RunDirectory) -> Flask:
     service = Service(settings.server, keyring, directory)
-    seconds, fraction = divmod(settings.server.stall_timeout, 1)
-    stall_timeout = struct.pack("ll", int(seconds), int(fraction * 1e6))
     app = Flask("app")
     app.url_map.strict_slashes = False
     for api in _APIS:
@@ -33,8 +29,6 @@ def create_app(settings: Settings, keyring: Keyring, directory: RunDirectory) ->
     @app.before_request
     def begin() -> None:
         exchange = g.exchange = Exchange(service, request)
-        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # or a stalled client would hold a thread for good
-            exchange.socket.setsockopt(socket.SOL_SOCKET, option, stall_timeout)
         exchange.key = access.identify(service, request)
         access.authorize(exchange.key, request)
 

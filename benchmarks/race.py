@@ -43,6 +43,8 @@ def _stage(row, folder, seed):
         return path, [], [], hello
     if row == "large":
         return path if path.exists() else write_random_model(path, "llama", _LARGE), [], [], hello
+    if row == "choices":  # llama-server refuses an n above its number of slots
+        return pull(DEFAULT_MODEL), [], ["-np", "8", "--kv-unified"], hello
     if row == "tools":  # llama-server offers no tools under SmolLM2's own template
         (template := folder / "tools.jinja").write_text(real_template("Qwen-Qwen2.5-7B-Instruct"))
         return pull(DEFAULT_MODEL), ["--chat-template", template], ["--chat-template-file", template], hello

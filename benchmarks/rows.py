@@ -147,7 +147,7 @@ def tools(client, rng):
     }
     options = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
     options |= {"parallel_tool_calls": False, "temperature": 0, "ignore_eos": False}
-    # Left alone, so small a model writes prose before its call, which llama-server permits and we do not.
+    # Unless told not to, a small model spends its budget on prose before the call, where a server lets it.
     bodies = [chat(f"Reply with only a <tool_call> that files this: {prose(rng, 25)}", 160) | options for _ in range(6)]
     replies, seconds = client.timed(bodies, 2)
     return sum(reply.calls for reply in replies) / seconds
@@ -190,10 +190,10 @@ def throng(client, rng):
 
 
 def stutter(client, rng):
-    """1/seconds: the 99th percentile of 3 streams' waits for their next text, as long prompts arrive"""
+    """1/seconds: p99 time between the tokens of 3 streams, as two long prompts arrive"""
     plan = [(0.0, body) for body in stories(rng, 3, 64)] + [(0.5 + i, chat(prose(rng, 600), 4)) for i in range(2)]
     streams = on_schedule(client, plan)[:3]
-    waits = [later - earlier for reply in streams for earlier, later in pairwise([0, *reply.arrivals])]
+    waits = [later - earlier for reply in streams for earlier, later in pairwise(reply.arrivals)]
     return 1 / statistics.quantiles(waits, n=100, method="inclusive")[-1]
 
 

@@ -267,6 +267,7 @@ class ModelFacts:
     cache_tokens: int
     threads: int
     dialect: str = ""
+    eos_token: str = ""
 
 
 @dataclass(frozen=True)

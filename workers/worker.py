@@ -46,7 +46,10 @@ def load_engine(plan: WorkerPlan) -> tuple[Generator | Embedder, ModelFacts]:
         length = embedder.context_length
         return embedder, ModelFacts("rerank" if model.is_reranker else "embed", length, length, plan.threads)
     context, length = open_context(model, plan)
-    facts = ModelFacts("generate", length, context.cache_tokens, plan.threads, prompts.dialect.name)
+    table = prompts.vocabulary.table
+    facts = ModelFacts(
+        "generate", length, context.cache_tokens, plan.threads, prompts.dialect.name, table.text(table.eos)
+    )
     return Generator(context, prompts, settings, length), facts
 
 

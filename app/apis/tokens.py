@@ -60,4 +60,4 @@ def tokenizer_info() -> Response:
     """What lm-eval asks for before it uses /tokenize. With several models, add ?model=NAME."""
     service = current_exchange().service
     facts = service.facts(service.resolve_model(request.args.get("model")))
-    return json_response({"model_max_length": facts.context_length})
+    return json_response({"model_max_length": facts.context_length, "eos_token": facts.eos_token})

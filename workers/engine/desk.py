@@ -70,6 +70,10 @@ class Desk(Generic[W]):
     def waiting(self) -> int:
         return len(self._waiting)
 
+    @property
+    def started(self) -> int:
+        return len(self._tickets) - len(self._waiting)
+
     def receive(self, command: Command, outbox: Outbox) -> None:
         match command:
             case Job():

@@ -1,12 +1,13 @@
 """The engine for models that pool: embeddings and reranking, batched across requests."""
 
 from collections import deque
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from workers.engine.desk import Desk, Ticket
-from workers.engine.llama import Batch, Context, Model
+from workers.engine.llama import Batch, Context, Floats, Model
 from workers.engine.prompts import Prompts, too_long
 from workers.errors import RequestError
 from workers.messages import Detokenize, Embed, Load, Rerank, Tokenize, Tokens, Vectors
@@ -18,19 +19,23 @@ _DEFAULT_CONTEXT_CAP = 8192  # a whole input must go through in one step
 _SEQUENCES = 64
 _MOST_TOKENS_COUNTED = 1 << 20
 # Attention is paid across all inputs of a step, so beyond this a CPU loses more than batching gains.
-_STEP_TOKENS_CPU, _STEP_TOKENS_GPU = 256, 2048
+_STEP_TOKENS_CPU, _STEP_TOKENS_GPU = 128, 2048
+_ARRIVALS_POLL_SECONDS = 0.001
 
 
 @dataclass(eq=False)
 class Inputs:
     ticket: Ticket
     token_lists: list[list[int]]
-    rows: list[bytes] = field(default_factory=list)
+    rows: dict[int, bytes] = field(default_factory=dict)
     taken: int = 0
 
     @property
     def prompt_tokens(self) -> int:
         return sum(map(len, self.token_lists))
+
+
+Owners = list[tuple[Inputs, int]]  # for each sequence of a step, whose input it is and which
 
 
 class Embedder:
@@ -42,7 +47,12 @@ class Embedder:
         self._model, self._prompts, self._vocabulary = model, prompts, prompts.vocabulary
         self._step_tokens = _STEP_TOKENS_GPU if plan.gpus else _STEP_TOKENS_CPU
         size = max(self.context_length, self._step_tokens)
-        self._context = Context(model, size, _SEQUENCES, size, plan.threads)
+        # Two steps side by side, on half of the cores each, wait less at barriers than one step on all of them.
+        lanes = 1 if plan.gpus else min(plan.threads, 2)
+        self._idle_lanes = [Context(model, size, _SEQUENCES, size, plan.threads) for _ in range(lanes)]
+        self._free_threads = plan.threads
+        self._executor = ThreadPoolExecutor(lanes, "lane")
+        self._running: dict[Future[dict[int, Floats]], tuple[Context, int, Owners]] = {}
         self._document_offset = int(model.metadata("lastword.document_token_offset") or 0)
         self._rerank_template = model.chat_template("rerank")
         self._uncased = UncasedWordPiece(self._vocabulary) if UncasedWordPiece.suits(self._vocabulary) else None
@@ -50,32 +60,46 @@ class Embedder:
 
     @property
     def is_idle(self) -> bool:
-        return not self._queue
+        return not (self._queue or self._running)
 
     def load(self) -> Load:
-        return Load(running=sum(inputs.ticket.started for inputs in list(self._queue)), waiting=self.desk.waiting)
+        return Load(running=self.desk.started, waiting=self.desk.waiting)
 
     def add(self, inputs: Inputs) -> None:
         self._queue.append(inputs)
 
     def step(self) -> None:
-        batch, owners = self._fill()
+        while self._idle_lanes and self._free_threads > 0 and self._queue:
+            batch, owners = self._fill()
+            if owners:
+                is_alone = len(owners) == 1 and not (self._running or self._queue or self.desk.waiting)
+                threads = self._free_threads if is_alone else self._free_threads // len(self._idle_lanes)
+                (lane := self._idle_lanes.pop()).set_threads(threads)
+                self._free_threads -= threads
+                self._running[self._executor.submit(lane.pool, batch)] = lane, threads, owners
         self.desk.flush()
-        vectors = self._context.pool(batch) if owners else {}
-        for sequence_id, inputs in enumerate(owners):
-            vector, task = vectors[sequence_id], inputs.ticket.job.task
-            if isinstance(task, Embed):
-                vector = vector[: task.dimensions]
-                vector /= np.linalg.norm(vector) or 1
-            inputs.rows.append(vector.astype("<f4").tobytes())
-            if len(inputs.rows) == len(inputs.token_lists):
-                self.desk.send(inputs.ticket, Vectors(inputs.ticket.job.id, inputs.rows))
-                self.desk.close(inputs.ticket)
+        can_start_more = self._idle_lanes and self._free_threads
+        for future in wait(self._running, _ARRIVALS_POLL_SECONDS if can_start_more else None, FIRST_COMPLETED).done:
+            lane, threads, owners = self._running.pop(future)
+            self._idle_lanes.append(lane)
+            self._free_threads += threads
+            for sequence_id, (inputs, index) in enumerate(owners):
+                self._deliver(inputs, index, future.result()[sequence_id])
         self.desk.flush()
 
-    def _fill(self) -> tuple[Batch, list[Inputs]]:
+    def _deliver(self, inputs: Inputs, index: int, vector: Floats) -> None:
+        job = inputs.ticket.job
+        if isinstance(job.task, Embed):
+            vector = vector[: job.task.dimensions]
+            vector /= np.linalg.norm(vector) or 1
+        inputs.rows[index] = vector.astype("<f4").tobytes()
+        if len(inputs.rows) == len(inputs.token_lists):
+            self.desk.send(inputs.ticket, Vectors(job.id, [row for _, row in sorted(inputs.rows.items())]))
+            self.desk.close(inputs.ticket)
+
+    def _fill(self) -> tuple[Batch, Owners]:
         """Jobs of the highest priority take turns, an input each, so that a large one holds up no small one."""
-        batch, owners = Batch(), list[Inputs]()
+        batch, owners = Batch(), Owners()
         while self._queue and len(owners) < _SEQUENCES:
             inputs = max(self._queue, key=lambda waiting: waiting.ticket.job.priority)
             tokens = inputs.token_lists[inputs.taken]
@@ -84,7 +108,7 @@ class Embedder:
             self._queue.remove(inputs)
             if self.desk.start(inputs.ticket):
                 batch.add(len(owners), 0, tokens, range(len(tokens)))
-                owners.append(inputs)
+                owners.append((inputs, inputs.taken))
                 inputs.taken += 1
                 if inputs.taken < len(inputs.token_lists):
                     self._queue.append(inputs)
