@@ -1,8 +1,6 @@
 # The first run of any target makes .venv and compiles llama.cpp, which takes a few minutes.
 PYTHON ?= python3
 BIN := .venv/bin
-# Only the library is needed, and leaving out the multimodal tools shortens the compile.
-export CMAKE_ARGS := -DLLAVA_BUILD=OFF $(CMAKE_ARGS)
 
 .PHONY: serve test test-clients lint bench
 
@@ -11,6 +9,9 @@ serve: .venv/has-server
 
 test: .venv/has-test
 	$(BIN)/pytest $(ARGS)
+
+test-clients: .venv/has-test .venv/has-clients
+	$(BIN)/pytest tests/clients $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

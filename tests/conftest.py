@@ -1,5 +1,8 @@
+# ruff: noqa: E402
 import pytest
 from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.harness", "tests.wires")
 
 from app.hub import pull
 from tests.cast import CHATML, SCRIPTS

@@ -142,7 +142,7 @@ def test_usage_comes_only_on_request(puppet):
     assert set(usages()) == {None}
     running = usages(include_usage=True, continuous_usage_stats=True)
     assert running == sorted(running)
-    assert running[0] <= 8
+    assert running[0] <= 12
     assert running[-1] == size(SAYS["cuethink"])
 
 

@@ -15,8 +15,9 @@ _REMEMBERED_SCOPES = 64
 class HitRate:
     """The chance that the next guess holds, by how many tokens have matched so far."""
 
-    def __init__(self) -> None:
-        self.chances = [matched / (matched + 4) for matched in range(_LONGEST_TRACKED + 1)]
+    def __init__(self, greedy: bool) -> None:
+        doubt = 1.5 if greedy else 4  # only a starting point
+        self.chances = [matched / (matched + doubt) for matched in range(_LONGEST_TRACKED + 1)]
         self._samples = [4] * len(self.chances)
 
     def record(self, matched: int, hit: bool) -> None:
@@ -29,7 +30,7 @@ class DraftLibrary:
 
     def __init__(self) -> None:
         self._outputs: dict[Hashable, str] = {}
-        self._rates = {(greedy, own): HitRate() for greedy in (False, True) for own in (False, True)}
+        self._rates = {(greedy, own): HitRate(greedy) for greedy in (False, True) for own in (False, True)}
 
     def drafter(self, scope: Hashable, tokens: Sequence[int], greedy: bool) -> "Drafter":
         return Drafter(tokens, self._outputs.get(scope, ""), self._rates[greedy, True], self._rates[greedy, False])

@@ -15,7 +15,7 @@ from workers.engine.sequence import Sequence, pick_in_groups
 from workers.messages import Load
 from workers.settings import ModelSettings
 
-_MOST_TOKENS_IN_A_CHUNK = 8  # so that a stream stays a stream, however fast the model or long the draft
+_MOST_TOKENS_IN_A_CHUNK = 12  # so that a stream stays a stream, however fast the model or long the draft
 _WHOLE_REPLY_INTERVAL = 0.5
 _WAITING_CHECK_INTERVAL = 0.02
 _PAUSE_SECONDS = 0.0005
@@ -34,7 +34,7 @@ class Generator:
         self._admission = Admission(self._cache, min(settings.max_running, ids, context.batch_tokens // 2))
         self._planner = Planner(self._cache, self._costs, context.max_outputs)
         self._drafts = DraftLibrary()
-        self._drafted = self._accepted = self._steps = self._decoded = 0
+        self._drafted = self._accepted = self._steps = self._decoded = self._streams_sent_at_step = 0
         self._decode_seconds = 0.0
         self._streams_sent_at = self._waiting_checked_at = 0.0
         self.desk.free_places = self._admission.max_running
@@ -224,10 +224,9 @@ class Generator:
 
     def _send_due(self, now: float, next_step_seconds: float) -> None:
         """A first token goes at once. Later ones wait for company only while steps are quicker than the interval."""
-        waited = now + next_step_seconds - self._streams_sent_at
-        streams_are_due = waited >= self._settings.stream_interval
-        if streams_are_due:
-            self._streams_sent_at = now
+        is_late = now + next_step_seconds - self._streams_sent_at >= self._settings.stream_interval
+        if streams_are_due := is_late or self._steps - self._streams_sent_at_step >= _MOST_TOKENS_IN_A_CHUNK:
+            self._streams_sent_at, self._streams_sent_at_step = now, self._steps
         for sequence in self._admission.running:
             if sequence.policy.tokens > sequence.sent_tokens and not sequence.is_scoring:
                 is_streamed = sequence.ticket.job.streamed
