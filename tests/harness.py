@@ -172,7 +172,7 @@ def _absorb(reply, choice):
         reply.calls[index] = (reply.calls[index][0], reply.calls[index][1] + function["arguments"])
     if logprobs := choice.get("logprobs"):
         by_token = (dict(zip(logprobs, row, strict=True)) for row in zip(*logprobs.values(), strict=True))
-        reply.logprobs += logprobs["content"] if "content" in logprobs else by_token
+        reply.logprobs += logprobs.get("content", by_token)
     reply.token_ids += choice.get("token_ids", [])
     reply.finish, reply.cause, reply.stop_reason = map(choice.get, ("finish_reason", "finish_cause", "stop_reason"))
     reply.chunks += 1

@@ -30,7 +30,7 @@ class Shape:
         return self.width // self.heads
 
 
-def write_random_model(path, architecture, shape=Shape(), seed=0):  # noqa: B008
+def write_random_model(path, architecture, shape=Shape(), seed=0):
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.width)

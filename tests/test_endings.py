@@ -83,7 +83,7 @@ def test_the_budget_has_two_names_and_is_clamped_to_the_window(puppet):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_that_does_not_fit_is_refused_with_both_counts(puppet, stream):
     assert puppet.ask({"prompt": [65] * 4095}, stream).tokens == 1
-    with pytest.raises(Refused, match="has 4096 tokens.* is 4096 tokens") as refusal:
+    with pytest.raises(Refused, match=r"has 4096 tokens.* is 4096 tokens") as refusal:
         puppet.ask({"prompt": [65] * 4096}, stream)
     assert (refusal.value.status, refusal.value.error["code"]) == (400, "context_length_exceeded")
 

@@ -34,8 +34,7 @@ def largest(scores: Floats, count: int) -> Ids:
         places: Ids = near[each, largest(scores[each, near], count)]
         return places
     places = scores.argpartition(-min(count, length))[:, -count:]
-    places = places[each, scores[each, places].argsort()[:, ::-1]]
-    return places
+    return np.take_along_axis(places, scores[each, places].argsort()[:, ::-1], 1)
 
 
 def logprob(logits: Floats, token: int, alternatives: int, pieces: Sequence[bytes]) -> Logprob:
