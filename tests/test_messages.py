@@ -31,6 +31,10 @@ def test_a_cut_off_call_has_no_input(api):
     assert (message["stop_reason"], call["input"], call["partial_json"]) == ("max_tokens", {}, '{"city": "Oslo')
 
 
+def test_a_budget_of_nothing(api):
+    api.both(chat("cueplain", max_tokens=0), content="", tokens=0, finish="length")
+
+
 def test_stop_sequence(api):
     body = chat("cuethink", stop_sequences=["three", " five"])
     api.both(body, reasoning=THOUGHT, content="One two ", stop_reason="three")
@@ -123,6 +127,8 @@ def test_a_billing_header_in_a_string_does_not_defeat_the_cache(api, gap):
         ({"tool_choice": {"type": "tool"}, "tools": MESSAGES_TOOLS}, "tool_choice"),
         ({"tools": [FUNCTIONS[0]]}, "tools[0].input_schema"),
         ({"messages": [{"role": "user", "content": [{"type": "tool_use", "id": "1", "name": "a"}]}]}, "assistant's"),
+        ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "stores nothing"),
+        ({"compaction": {"type": "summarize"}}, "compaction: Not supported"),
         ({"mcp_servers": [{"type": "url"}]}, "runs no tools"),
         ({"system": "word " * 5000}, "prompt is too long"),
     ],

@@ -7,8 +7,9 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.cast import COUNT, THOUGHT, TOOLS, chat
+from tests.cast import CHATML, COUNT, END, THOUGHT, TOOLS, TURN, chat, tool
 from tests.harness import serving
+from tests.puppet import Script, write_puppet
 from tests.wires import FUNCTIONS, RESPONSES_TOOLS, Responses, named_events, refused
 
 ARGUMENTS = '{"city": "Oslo", "days": 3}'
@@ -62,7 +63,8 @@ def test_what_codex_sends_is_the_same_prompt_as_in_chat(api, puppet):
             {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}], "phase": "final_answer"},
             {"role": "user", "content": "Say cuethink"},
         ],
-        "tools": [{"type": "web_search"}, *RESPONSES_TOOLS, {"type": "custom", "name": "apply_patch"}],
+        "tools": [{"type": "web_search"}, *RESPONSES_TOOLS, {"type": "tool_search"}],
+        "text": {"verbosity": "low"},
         "reasoning": {"effort": "high", "summary": "auto"},
         "include": ["reasoning.encrypted_content"],
         "store": False,
@@ -113,11 +115,57 @@ def test_a_function_keeps_its_namespace(api):
     namespace = {
         "type": "namespace",
         "name": "mcp",
-        "tools": [{"type": "function", **FUNCTIONS[1]}, {"type": "custom"}],
+        "tools": [{"type": "function", **FUNCTIONS[1]}, {"type": "shell"}],
     }
     body = {"input": "Say cueplain", "tools": [namespace], "tool_choice": "required", "max_output_tokens": 60}
     call = api.whole(body)["output"][0]
     assert (call["namespace"], call["name"]) == ("mcp", "clock")
+
+
+def test_a_name_that_fits_one_function_needs_no_namespace(api):
+    body = say("cuecall", tools=[{"type": "namespace", "name": "mcp", "tools": RESPONSES_TOOLS}], max_output_tokens=60)
+    clock = {"type": "function", "name": "clock"}
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [clock]}
+    for choice, name in (("auto", "weather"), (clock, "clock"), (allowed, "clock")):
+        call = api.whole(body | {"tool_choice": choice})["output"][0]
+        assert (call["namespace"], call["name"]) == ("mcp", name)
+
+
+def test_tools_can_come_as_an_item(api):
+    items = [{"type": "additional_tools", "role": "developer", "tools": RESPONSES_TOOLS}, *chat("cuecall")["messages"]]
+    assert api.both({"input": items}, calls=[("weather", ARGUMENTS)]) == api.ask(say("cuecall", tools=RESPONSES_TOOLS))
+
+
+def test_a_custom_tool_is_a_function_of_one_text(tmp_path):
+    patch, arguments = '+ "a"\n- b', r'{"input": "+ \"a\"\n- b"}'
+    said = f'<tool_call>\n{{"name": "patch", "arguments": {arguments}}}\n</tool_call>{END}'
+    write_puppet(tmp_path / "patcher.gguf", CHATML, [Script("cuepatch", TURN, said)])
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/s"}
+    body = {"input": "Say cuepatch", "tools": [{"type": "custom", "name": "patch", "format": grammar}]}
+    with serving(tmp_path / "patcher.gguf", "--threads", 1) as server:
+        response = server.post("/v1/responses", body).json()
+        (call,) = Responses.check_whole(response, also=["status"])["output"]
+        assert (call["type"], call["name"], call["input"]) == ("custom_tool_call", "patch", patch)
+        with server.post("/v1/responses", body | {"stream": True}) as stream:
+            events = [Responses.check_event(event, also=["status"]) for event in named_events(stream)]
+        added, delta, done, closed = events[2:-1]
+        assert [added["item"]["input"], delta["delta"], done["input"], closed["item"]["input"]] == ["", *[patch] * 3]
+
+        budget = {"max_output_tokens": response["usage"]["output_tokens"] - 6}
+        (cut,) = server.post("/v1/responses", body | budget).json()["output"]
+        assert (cut["status"], cut["input"]) == ("incomplete", "")
+
+        asked = chat("cuepatch")["messages"]
+        result = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "Done"}
+        usage = server.post("/v1/responses", body | {"input": [*asked, call, result]}).json()["usage"]
+        function = tool("patch", input="string")
+        function["function"]["description"] = "The input follows this grammar:\nstart: /.+/s"
+        turns = [
+            {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "patch", "arguments": arguments}}]},
+            {"role": "tool", "tool_call_id": "1", "content": "Done"},
+        ]
+        in_chat = server.ask({"messages": asked + turns, "tools": [function]})
+        assert in_chat.cached_tokens + 1 == in_chat.prompt_tokens == usage["input_tokens"]
 
 
 def test_extensions_and_effort(api):
@@ -135,6 +183,10 @@ def test_extensions_and_effort(api):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
         ({"previous_response_id": "resp_1", "input": None}, "previous_response_id", "stores nothing"),
+        ({"input": "word " * 1000}, "input", "input: the input has 5"),
+        ({"input": [{"type": "additional_tools", "tools": []}]}, "input", "a message"),
+        ({"tools": [*RESPONSES_TOOLS, {"type": "custom", "name": "clock"}]}, "tools", "same name"),
+        ({"max_output_tokens": 0}, "max_output_tokens", "Must be 1 or more"),
         ({"conversation": "conv_1"}, "conversation", "stores nothing"),
         ({"background": True}, "background", "stores nothing"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type", "stores no items"),

@@ -19,6 +19,7 @@ MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 1 << 19
 MAX_TOP_LOGPROBS = 20
 MAX_TOKEN_IDS = 1 << 20
+STATELESS = "This server stores nothing: send the whole conversation each time."
 TEXT_ONLY = "This server takes text only: no images, audio or files."
 _INT64 = 2**63 - 1
 
@@ -38,7 +39,8 @@ class Body(Schema):
 
 class Integer(fields.Integer):
     def __init__(self, least: int = 0, most: int = _INT64, **options: Any) -> None:
-        super().__init__(strict=True, validate=validate.Range(least, most), **options)
+        error = "Must be {min} or more, and fit in 64 bits." if most == _INT64 else None
+        super().__init__(strict=True, validate=validate.Range(least, most, error=error), **options)
 
     def _validated(self, value: Any) -> int:
         return super()._validated(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -10,6 +10,7 @@ from app.apis.fields import (
     MAX_CONTENT_PARTS,
     MAX_MESSAGES,
     MAX_TOOLS,
+    STATELESS,
     TEXT_ONLY,
     Body,
     Boolean,
@@ -150,13 +151,15 @@ class CountTokensBody(ConversationBody):
     thinking = fields.Nested(Thinking)
     output_config = fields.Nested(OutputConfig, load_default=dict)
     output_format = fields.Nested(AnswerFormat)  # the beta's spelling of output_config.format
+    thread = Unsupported(why=STATELESS)
     mcp_servers = Unsupported(why="This server runs no tools.")
     cache_control, context_management, speed = ignored(), ignored(), ignored()
 
 
 class MessagesBody(CountTokensBody, GenerationBody):
-    max_tokens = Integer(1)
+    max_tokens = Integer()
     stop_sequences = stop_strings()
+    compaction = Unsupported(why="Ask for a summary in a message.")
 
 
 def chat_of(body: Json) -> Chat:

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 
+import orjson
 from flask import Blueprint, Response
 
 from app.apis.blockwise import BlockwiseWire
 from app.apis.endpoint import post
 from app.apis.errors import openai_error
 from app.apis.generation import make_format, make_task
-from app.apis.responses_input import ResponsesBody, chat_of, functions_of, qualified
+from app.apis.responses_input import Offer, ResponsesBody, chat_of, full_name, offers_of
 from app.assembler import Block, generate, sse
 from workers.errors import RequestError
 from workers.messages import Json, Kind, Tool
@@ -24,18 +26,19 @@ _CONTENTS = {Kind.TEXT: "output_text", Kind.REASONING: "reasoning_text", Kind.CA
 def responses(body: Json) -> Response:
     """Generate the next turn of a conversation, as OpenAI's Responses API does."""
     answer_format = make_format(body["text"].get("format"), "text.format")
-    task = make_task(body, (chat_of(body),), max_tokens=body.get("max_output_tokens"), format=answer_format)
-    return generate(body.get("model"), task, ResponsesWire(body), body["stream"])
+    offers = offers_of(body)
+    task = make_task(body, (chat_of(body, offers),), max_tokens=body.get("max_output_tokens"), format=answer_format)
+    try:
+        return generate(body.get("model"), task, ResponsesWire(body, offers), body["stream"])
+    except RequestError as error:
+        if error.param != "messages":  # the workers' name for any conversation
+            raise
+        raise RequestError(error.message.replace("messages", "input", 1), "input", error.code, error.status) from None
 
 
 class ResponsesWire(BlockwiseWire):
-    def __init__(self, body: Json) -> None:
-        self._body, self._numbers = body, count()
-        self._namespaced = {
-            qualified(space, tool.name): {"namespace": space, "name": tool.name}
-            for space, tool in functions_of(body)
-            if space
-        }
+    def __init__(self, body: Json, offers: dict[str, Offer]) -> None:
+        self._body, self._offers, self._numbers = body, offers, count()
 
     def whole(self) -> Json:
         reply, ending = self.reply, self.choice.ending
@@ -61,17 +64,22 @@ class ResponsesWire(BlockwiseWire):
         yield self._event("response.in_progress", response)
 
     def opening(self, block: Block) -> Iterator[bytes]:
-        empty: Json = {"arguments": ""} if block.kind is Kind.CALL else {"content": []}
-        item = self._item(block) | empty | {"status": "in_progress"}
+        empty = {"status": "in_progress", "content": [], "arguments": "", "input": ""}
+        item = {key: empty.get(key, value) for key, value in self._item(block).items()}
         yield self._event("response.output_item.added", {"output_index": block.index, "item": item})
         if block.kind is not Kind.CALL:
             yield self._event("response.content_part.added", _place(block) | {"part": _part(block, "")})
 
     def growth(self, block: Block, text: str) -> bytes:
-        return self._content_event(block, "delta", "delta", text)
+        return b"" if self._is_custom(block) else self._content_event(block, "delta", "delta", text)
 
     def closing(self, block: Block) -> Iterator[bytes]:
-        yield self._content_event(block, "done", "arguments" if block.kind is Kind.CALL else "text", block.text)
+        if self._is_custom(block):
+            text = _custom_input(block)
+            yield self._event("response.custom_tool_call_input.delta", _place(block) | {"delta": text})
+            yield self._event("response.custom_tool_call_input.done", _place(block) | {"input": text})
+        else:
+            yield self._content_event(block, "done", "arguments" if block.kind is Kind.CALL else "text", block.text)
         if block.kind is not Kind.CALL:
             yield self._event("response.content_part.done", _place(block) | {"part": _part(block, block.text)})
         yield self._event("response.output_item.done", {"output_index": block.index, "item": self._item(block)})
@@ -98,12 +106,24 @@ class ResponsesWire(BlockwiseWire):
             data["logprobs"] = ()
         return self._event(f"response.{_CONTENTS[block.kind]}.{stage}", data)
 
+    def _offer(self, call: Block) -> Offer:
+        """A model may call a tool that was never offered."""
+        return self._offers.get(full_name(call.name, self._offers)) or Offer("", Tool(call.name), is_custom=False)
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind is Kind.CALL and self._offer(block).is_custom
+
     def _item(self, block: Block) -> Json:
         ending = self.choice.ending
         if block.kind is Kind.CALL:
-            is_whole = block.is_closed_call
-            item: Json = {"type": "function_call", "call_id": f"call_{block.uid}", "arguments": block.text}
-            item |= self._namespaced.get(block.name, {"name": block.name})
+            is_whole, (namespace, tool, is_custom) = block.is_closed_call, self._offer(block)
+            item: Json = (
+                {"type": "custom_tool_call", "input": _custom_input(block)}
+                if is_custom
+                else {"type": "function_call", "arguments": block.text}
+            )
+            item |= {"call_id": f"call_{block.uid}", "name": tool.name}
+            item |= {"namespace": namespace} if namespace else {}
         else:
             is_whole = block is not self.choice.blocks[-1] or bool(ending and ending.finish_reason != "length")
             is_text = block.kind is Kind.TEXT
@@ -149,15 +169,25 @@ def _part(block: Block, text: str) -> Json:
     return part | {"annotations": [], "logprobs": []} if block.kind is Kind.TEXT else part
 
 
+def _custom_input(call: Block) -> str:
+    """A cut-off call has none, because clients run what they get. Stray arguments go as they were written."""
+    if not call.is_closed_call:
+        return ""
+    with suppress(ValueError, KeyError, TypeError):
+        if isinstance(text := orjson.loads(call.text)["input"], str):
+            return text
+    return call.text
+
+
 def _spell_tool(tool: Tool | Json) -> Json:
     if isinstance(tool, Tool):
         return {"type": "function", **vars(tool)}
+    if "tools" not in tool:
+        return tool
     return {"type": "namespace", **tool, "tools": list(map(_spell_tool, tool["tools"]))}
 
 
 def _spell_choice(choice: str | Json) -> str | Json:
-    if isinstance(choice, str):
+    if isinstance(choice, str) or "name" in choice:
         return choice
-    if "name" in choice:
-        return {"type": "function", **choice}
-    return {"type": "allowed_tools", **choice, "tools": [_spell_choice(tool) for tool in choice["tools"] if tool]}
+    return {"type": "allowed_tools", **choice, "tools": list(filter(None, choice["tools"]))}

@@ -1,7 +1,7 @@
 """The body of a request to /v1/responses, and the conversation in it."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from marshmallow import ValidationError, fields, post_load
 
@@ -9,6 +9,7 @@ from app.apis.fields import (
     MAX_CONTENT_PARTS,
     MAX_MESSAGES,
     MAX_TOOLS,
+    STATELESS,
     Body,
     Either,
     Integer,
@@ -29,12 +30,20 @@ from app.apis.generation import (
     GenerationBody,
     ToolName,
     join_turns,
+    json_text,
     make_chat,
 )
 from workers.messages import Chat, Json, Message, Tool, ToolCall
 
-_STATELESS = "This server stores nothing: send the whole conversation as input."
 _FOR_LOGPROBS = "/v1/chat/completions for logprobs"
+# Models know only functions, so a custom tool is offered as one whose only argument is its text.
+_ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class Offer(NamedTuple):
+    namespace: str
+    tool: Tool
+    is_custom: bool
 
 
 def qualified(namespace: str, name: str) -> str:
@@ -71,10 +80,12 @@ class ReasoningItem(Body):
 class CallItem(Body):
     name = fields.String(required=True)
     call_id, namespace, arguments = (fields.String(load_default="") for _ in range(3))
+    input = fields.String()  # a custom tool's, in place of arguments
 
     @post_load
     def _as_message(self, data: Json, **_: Any) -> Message:
-        call = ToolCall(data["call_id"], qualified(data["namespace"], data["name"]), data["arguments"])
+        arguments = json_text({"input": data["input"]}) if "input" in data else data["arguments"]
+        call = ToolCall(data["call_id"], qualified(data["namespace"], data["name"]), arguments)
         return Message("assistant", tool_calls=(call,))
 
 
@@ -87,19 +98,46 @@ class CallOutputItem(Body):
         return Message("tool", data["output"], tool_call_id=data["call_id"])
 
 
+class InputFormat(Body):
+    type = one_of("text", "grammar", required=True)
+    syntax, definition = one_of("lark", "regex"), fields.String()
+
+
+class FreeformTool(Body):
+    type = fields.String()
+    name = tool_name(required=True)
+    description = fields.String(load_default="")
+    format = fields.Nested(InputFormat)
+
+
+class ChosenTool(ToolName):
+    type = fields.String()
+
+
+_CALLABLE = {"function": FunctionTool, "custom": FreeformTool}
+_NAMED = {"function": ChosenTool, "custom": ChosenTool}
+
+
 class Namespace(Body):
     name = tool_name(required=True)
     description = fields.String(load_default="")
-    tools = Items(Tagged({"function": FunctionTool}), MAX_TOOLS, required=True)
+    tools = Items(Tagged(_CALLABLE), MAX_TOOLS, required=True)
 
     @post_load
     def _without_skipped(self, data: Json, **_: Any) -> Json:
         return data | {"tools": list(filter(None, data["tools"]))}
 
 
+_TOOL = Tagged({**_CALLABLE, "namespace": Namespace})
+
+
+class AdditionalToolsItem(Body):
+    tools = Items(_TOOL, MAX_TOOLS, required=True)
+
+
 class AllowedTools(Body):
     mode = one_of("auto", "required", load_default="auto")
-    tools = Items(Tagged({"function": ToolName}), MAX_TOOLS, required=True)
+    tools = Items(Tagged(_NAMED), MAX_TOOLS, required=True)
 
 
 class ReasoningOptions(Body):
@@ -108,7 +146,7 @@ class ReasoningOptions(Body):
 
 class TextOptions(Body):
     format = fields.Nested(AnswerFormat)
-    verbosity = Unsupported("medium")
+    verbosity = ignored()  # a hint that clients send unasked
 
 
 def _check_include(value: str) -> None:
@@ -122,51 +160,78 @@ _ITEM = Tagged(
         "reasoning": ReasoningItem,
         "function_call": CallItem,
         "function_call_output": CallOutputItem,
+        "custom_tool_call": CallItem,
+        "custom_tool_call_output": CallOutputItem,
+        "additional_tools": AdditionalToolsItem,
     },
     untagged="message",
     refusal="This server stores no items and runs no tools.",
 )
-_CHOSEN = Tagged({"function": ToolName, "allowed_tools": AllowedTools}, refusal="This server runs no tools.")
+_CHOSEN = Tagged({**_NAMED, "allowed_tools": AllowedTools}, refusal="This server runs no tools.")
 
 
 class ResponsesBody(GenerationBody, ConversationBody):
-    previous_response_id, conversation, prompt = (Unsupported(why=_STATELESS) for _ in range(3))
+    previous_response_id, conversation, prompt = (Unsupported(why=STATELESS) for _ in range(3))
     input = Either({str: fields.String(), list: Items(_ITEM, MAX_MESSAGES, least=1)}, required=True)
     instructions = fields.String()
     max_output_tokens = Integer(1)
-    tools = Items(Tagged({"function": FunctionTool, "namespace": Namespace}), MAX_TOOLS, load_default=list)
+    tools = Items(_TOOL, MAX_TOOLS, load_default=list)
     tool_choice = Either({str: one_of("none", "auto", "required"), dict: _CHOSEN}, load_default="auto")
     reasoning = fields.Nested(ReasoningOptions, load_default=dict)
     text = fields.Nested(TextOptions, load_default=dict)
     include = Items(fields.String(validate=_check_include), MAX_CONTENT_PARTS)
     top_logprobs = Unsupported(0, instead=_FOR_LOGPROBS)
-    background = Unsupported(False, why=_STATELESS)
+    background = Unsupported(False, why=STATELESS)
     truncation, context_management, max_tool_calls = ignored(), ignored(), ignored()
     stream_options, prompt_cache_options, client_metadata = ignored(), ignored(), ignored()
 
 
-def functions_of(body: Json) -> list[tuple[str, Tool]]:
-    """Each function with its namespace. Tools that a server would have to run itself were loaded as None."""
-    found: list[tuple[str, Tool]] = []
-    for tool in filter(None, body["tools"]):
-        found += [("", tool)] if isinstance(tool, Tool) else [(tool["name"], each) for each in tool["tools"]]
+def offers_of(body: Json) -> dict[str, Offer]:
+    """Each tool under the name that the model sees. Those that a server would have to run were loaded as None."""
+    added = [tool for item in _items(body) if isinstance(item, dict) for tool in item["tools"]]
+    found: list[Offer] = []
+    for tool in filter(None, body["tools"] + added):
+        is_namespace = isinstance(tool, dict) and "tools" in tool
+        found += [_offer(tool["name"], each) for each in tool["tools"]] if is_namespace else [_offer("", tool)]
     if len(found) > MAX_TOOLS:
         raise ValidationError({"tools": [f"Must have from 0 to {MAX_TOOLS} functions."]})
-    return found
+    offers = {qualified(offer.namespace, offer.tool.name): offer for offer in found}
+    if len(offers) < len(found):
+        raise ValidationError({"tools": ["Two tools have the same name."]})
+    return offers
 
 
-def chat_of(body: Json) -> Chat:
-    items = [Message("user", body["input"])] if isinstance(body["input"], str) else body["input"]
+def full_name(name: str, offers: dict[str, Offer]) -> str:
+    """`tool_choice` cannot give a namespace, and models leave it out, so a name that fits only one tool means it."""
+    fitting = [name] if name in offers else [full for full, offer in offers.items() if offer.tool.name == name]
+    return fitting[0] if len(fitting) == 1 else name
+
+
+def chat_of(body: Json, offers: dict[str, Offer]) -> Chat:
     system = [Message("system", body["instructions"])] if body.get("instructions") else []
-    messages = system + join_turns(items, "assistant")
-    tools = [replace(tool, name=qualified(space, tool.name)) for space, tool in functions_of(body)]
+    messages = system + join_turns((item for item in _items(body) if isinstance(item, Message)), "assistant")
+    if not messages:
+        raise ValidationError({"input": ["Must have a message."]})
+    tools = [replace(offer.tool, name=name) for name, offer in offers.items()]
     options = {"continue_final_message": False} | body
     options |= {"reasoning_effort": effort} if (effort := body["reasoning"].get("effort")) else {}
     match body["tool_choice"]:
         case {"name": name}:
-            return make_chat(options, messages, tools, named_tool=name)
+            return make_chat(options, messages, tools, named_tool=full_name(name, offers))
         case {"mode": mode, "tools": allowed}:
-            names = {tool["name"] for tool in allowed if tool}
+            names = {full_name(tool["name"], offers) for tool in allowed if tool}
             return make_chat(options, messages, [tool for tool in tools if tool.name in names], mode)
         case mode:
             return make_chat(options, messages, tools, mode)
+
+
+def _items(body: Json) -> list[Message | Json]:
+    return [Message("user", body["input"])] if isinstance(body["input"], str) else body["input"]
+
+
+def _offer(namespace: str, tool: Tool | Json) -> Offer:
+    if isinstance(tool, Tool):
+        return Offer(namespace, tool, is_custom=False)
+    grammar = tool.get("format", {}).get("definition")
+    description = tool["description"] + (f"\nThe input follows this grammar:\n{grammar}" if grammar else "")
+    return Offer(namespace, Tool(tool["name"], description.strip(), _ONE_TEXT), is_custom=True)
