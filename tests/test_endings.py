@@ -177,3 +177,10 @@ def test_drafts_beyond_the_end_are_discarded(puppet):
         )
         puppet.both(raw("cueloop", stop="we", min_tokens=budget), tokens=(budget + 1) // 5 * 5 + 4)
     assert puppet.workers()[0]["accepted_tokens"] > before
+
+
+def test_a_budget_of_zero_warms_the_cache(puppet):
+    body = raw("warm " * 20 + "cueraw", cache_salt="warmed")
+    puppet.ask(body | {"max_tokens": 0, "echo": True})
+    reply = puppet.ask(body)
+    assert reply.cached_tokens == reply.prompt_tokens - 1

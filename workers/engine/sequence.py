@@ -49,7 +49,8 @@ class Sequence:
 
     @property
     def is_done(self) -> bool:
-        return self.policy.ending is not None and not self.is_scoring
+        """With a budget of 0 the prompt is still read, for its logprobs or to warm the cache."""
+        return self.policy.ending is not None and not self.is_scoring and (self.policy.budget > 0 or not self.pending)
 
     @property
     def pending(self) -> int:
