@@ -154,15 +154,23 @@ def test_a_remote_reference_is_never_fetched(puppet):
         {"grammar": "start: start"},
         {"grammar": 'start: /[xy]/ more\nmore: "a" more'},
         {"grammar": "root ::= " + "(" * 50_000},
+        {"grammar": "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(20_000)) + 'r20000 ::= "a"'},
         {"json": {"type": "array", "items": {"const": 1}, "minItems": 10**9}},
+        {"json": {"type": "object", "properties": {f"key{n}": {"type": "string"} for n in range(12_000)}}},
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_grammar_without_bounds_is_refused_and_the_worker_lives(puppet, wanted):
     pid = puppet.workers()[0]["pid"]
     with pytest.raises(Refused, match="cannot be enforced") as refusal:
         puppet.ask(raw("cueraw", structured_outputs=wanted))
     assert (refusal.value.status, puppet.workers()[0]["pid"]) == (400, pid)
+    assert "backtrace" not in refusal.value.error["message"]
+
+
+def test_gbnf_escapes_mean_their_code_points(puppet):
+    grammar = r'root ::= "\u00e9ab" [\u0041-\u0041] "\u0022\U0001F375\\u0041" [\u005d]'
+    puppet.both(raw("cueraw", structured_outputs={"grammar": grammar}), content='éabA"🍵\\u0041]')
 
 
 def test_large_but_finite_grammars_are_served(puppet):

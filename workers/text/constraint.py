@@ -38,6 +38,7 @@ _PLAIN_WORDS = {
     r"lookarounds not supported": "in a pattern, word boundaries and inner anchors are not supported",
     r"NoExtensionBias|anyOf is empty": "nothing can match it",
     r"(?i)too many (?:items|expr|states)|too big|row has \d+ items|fuel": "it is too large or too ambiguous",
+    r"^panic: ": "it is too large for the grammar engine",  # its own bounds are assertions, with a backtrace
 }
 
 

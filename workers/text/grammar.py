@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from workers.messages import Format, Json, Tool
 from workers.text import schemas
@@ -25,6 +25,8 @@ _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
 _PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}  # as templates that print values spell them
 _TEMPLATE_CHANNEL_HEAD = " to=functions.NAME<|channel|>commentary json<|message|>"
 _MOST_SCHEMA_COPIES_BYTES = 8 << 20
+_MOST_GBNF_WORK = 50_000_000  # rules times characters, since the converter may pass over all of it once for each rule
+_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9A-Fa-f]{4})|U([0-9A-Fa-f]{8})|.)")
 
 
 class Unenforceable(Exception):
@@ -83,10 +85,8 @@ class _Writer:
             return self._terminal(" | ".join(map(_literal, wanted.value)))
         if wanted.kind == "regex":
             return self._rule(_regex(wanted.value))
-        try:
-            self.subgrammars.append({"name": "asked", "lark_grammar": any_to_lark(wanted.value)})
-        except Exception as error:  # the converter has no exception of its own
-            raise Unenforceable(str(error)) from None
+        lark = wanted.value if is_lark_syntax(wanted.value) else _from_gbnf(wanted.value)
+        self.subgrammars.append({"name": "asked", "lark_grammar": lark})
         return "@asked"
 
     def _calls(self, demand: Demand, dialect: Dialect) -> str:
@@ -263,6 +263,22 @@ class _Writer:
             name = self._named[key] = f"{kind}{len(self._named)}"
             self.rules.append(f"{name}{attribute}: {body}")
         return self._named[key]
+
+
+def _from_gbnf(text: str) -> str:
+    def spelt_out(escape: re.Match[str]) -> str:
+        """The converter drops a code point's leading zeros, and then takes the next characters for its digits."""
+        if not (digits := escape[1] or escape[2]):
+            return escape[0]
+        code = int(digits, 16)
+        return f"\\x{code:02x}" if code < 0x80 else chr(code).encode().decode()  # a surrogate raises
+
+    if text.count("::=") * len(text) > _MOST_GBNF_WORK:
+        raise Unenforceable("it has too many rules for GBNF; write it in Lark")
+    try:
+        return gbnf_to_lark(_GBNF_ESCAPE.sub(spelt_out, text))
+    except Exception as error:  # the converter has no exception of its own
+        raise Unenforceable(str(error)) from None
 
 
 def _words(branch: Json) -> list[Any]:
