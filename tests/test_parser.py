@@ -103,6 +103,7 @@ def test_what_is_no_call_comes_back_unchanged(dialect, text):
         ("hermes", '<tool_call>{"name": "wether", "arguments": null}</tool_call>', Turn(calls=[("wether", {})])),
         ("hermes", '<tool_call>{"name": "clock", "arguments": "now"}', Turn(calls=[("clock", {"arguments": "now"})])),
         ("hermes", f"<think>So:\n{HERMES}", Turn(reasoning="So:", calls=[OSLO])),
+        ("hermes", f"<think>So\n{HERMES}\nthen\n{HERMES}\n</think>Ok", Turn("Ok", "So\nthen", [OSLO, OSLO])),
         ("hermes", f"<think>Like {HERMES}</think>No.", Turn("No.", f"Like {HERMES}")),
         ("hermes", "<think>\n1 < 2 </th\n</think>\n\n  Yes\n\nno", Turn("  Yes\n\nno", "1 < 2 </th")),
         ("hermes", "<think>\nnever closed", Turn(reasoning="never closed")),

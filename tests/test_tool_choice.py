@@ -1,6 +1,7 @@
 """tool_choice, strict and parallel_tool_calls, through the running server."""
 
 import json
+import re
 
 import jsonschema
 import openai
@@ -100,3 +101,12 @@ def test_the_generic_prompt_gives_the_real_model_a_round_trip(smol):
         assert (choice.finish_reason, call.function.parsed_arguments) == ("tool_calls", Weather(city="Oslo"))
         messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Oslo: 17 degrees, sunny"}]
         assert "17" in client.chat.completions.create(messages=messages, **common).choices[0].message.content
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_choice_parses_its_own_calls_and_every_call_has_its_own_id(puppet, stream):
+    body = chat("cuecalls", tools=TOOLS, n=3)
+    calls = [("weather", {"city": "Oslo", "days": 3}), ("clock", {})]
+    assert [(r.content, r.parsed_calls) for r in puppet.ask_all(body, stream)] == [("Checking.", calls)] * 3
+    text = puppet.post("/v1/chat/completions", body | {"stream": stream}).text
+    assert len(set(re.findall(r'"id":"(call_\w+)"', text))) == 6

@@ -1,8 +1,8 @@
 """POST /v1/completions"""
 
 import codecs
+import re
 from collections import defaultdict
-from itertools import accumulate
 
 from flask import Blueprint, Response
 
@@ -33,14 +33,23 @@ def completions(body: Json) -> Response:
 
 
 class _Offsets:
-    """Where each token begins in the text of all tokens so far, in characters."""
+    """Where each token begins in the choice's text, in characters."""
 
     def __init__(self) -> None:
         self._decoder, self._length = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
 
-    def of(self, logprobs: list[Logprob]) -> list[int]:
-        lengths = (len(self._decoder.decode(entry.piece)) for entry in logprobs)
-        *offsets, self._length = accumulate(lengths, initial=self._length)
+    def of(self, logprobs: list[Logprob], choice: Choice) -> list[int]:
+        """An echoed prompt's tokens all come in the first call."""
+        echoed = len(choice.logprobs) - len(choice.token_ids) if len(logprobs) == len(choice.logprobs) else 0
+        text, offsets = choice.text_of(Kind.TEXT) if echoed else "", []
+        for index, entry in enumerate(logprobs):
+            offsets.append(self._length)
+            piece = self._decoder.decode(entry.piece)
+            if index >= echoed or text.startswith(piece, self._length):
+                self._length += len(piece)
+            elif word := piece.lstrip():  # the tokenizer added this token, as it does BOS, or changed its spacing
+                found = re.compile(r"\s*" + re.escape(word)).match(text, self._length)
+                self._length = found.end() if found else self._length
         return offsets
 
 
@@ -71,6 +80,6 @@ class CompletionWire(OpenAiWire):
                 None if value is None else {token_text(other): each for other, each in (*top, (piece, value))}
                 for piece, value, top in logprobs
             ],
-            "text_offset": self._offsets[choice.index].of(logprobs),
+            "text_offset": self._offsets[choice.index].of(logprobs, choice),
             "bytes": [list(entry.piece) for entry in logprobs],
         }

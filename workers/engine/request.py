@@ -12,7 +12,7 @@ from workers.settings import ModelSettings
 from workers.text.constraint import Constraint, GrammarCompiler
 from workers.text.dialects import CHANNEL_REASONING
 from workers.text.grammar import Demand
-from workers.text.parser import Expectation
+from workers.text.parser import Expectation, Phase
 from workers.text.vocabulary import TokenTable, TooLong
 
 
@@ -134,6 +134,7 @@ class Preparer:
             enforced=enforced,
             call_required=required,
             calls_after_text=not task.format,
+            skips_space=self._prompts.vocabulary.adds_space and encoded.phase is Phase.OPENING and not task.format,
         )
         if not enforced:
             return Seed(tokens, expectation, self._chat, None, "")

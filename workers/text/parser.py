@@ -61,6 +61,7 @@ class Expectation:
     enforced: bool = False  # a grammar shapes the answer
     call_required: bool = False
     calls_after_text: bool = True
+    skips_space: bool = False  # a first space is SentencePiece's sign for the start of a text
 
 
 class Parser:
@@ -72,7 +73,7 @@ class Parser:
         self.hides_close_marker = False
         self._expected = expectation
         self._in_markup = expectation.call_required  # what is held now is markup, should the reply end
-        self._has_answer_text = False
+        self._shown: set[Kind] = set()
         self._reader = Reader()
         self._parts: list[Part] = []
         self._coroutine = self._reply()
@@ -103,6 +104,8 @@ class Parser:
         elif dialect.has_channels:
             yield from self._messages(dialect)
         else:
+            if self._expected.skips_space:
+                yield from self._reader.take(pattern(" "))
             if self._expected.after_marker:
                 yield from self._skip_blank_lines()
             if dialect.reasoning and self.phase is Phase.OPENING:
@@ -190,7 +193,7 @@ class Parser:
         for piece in syntax.closer:
             yield from reader.take(piece)
         space = yield from reader.take(_SPACE_BEFORE_TEXT)
-        if space and self._has_answer_text and reader.text != END:
+        if space and self._text_kind in self._shown and reader.text != END:
             reader.text = space[0] + reader.text
         if dialect.reasoning and self.phase is Phase.ANSWER:
             yield from reader.take(pattern(SPACE + regex.escape(dialect.reasoning.close)))
@@ -259,7 +262,7 @@ class Parser:
                 if (yield from reader.take(_HEADER_START)) and (match := (yield from reader.take(_HEADER))):
                     header = match[0]
                 self._in_markup = False
-                thinks = CHANNEL_REASONING in _RECIPIENT.sub("", header) and not self._has_answer_text
+                thinks = CHANNEL_REASONING in _RECIPIENT.sub("", header) and Kind.TEXT not in self._shown
                 self.phase = Phase.REASONING if thinks else Phase.ANSWER
             if self._expected.tools and (recipient := _RECIPIENT.search(header)):
                 self.phase, self.in_call = Phase.ANSWER, True
@@ -281,12 +284,14 @@ class Parser:
         if text:
             self._add(Kind.ARGUMENTS, text)
 
+    @property
+    def _text_kind(self) -> Kind:
+        return Kind.REASONING if self.phase is Phase.REASONING else Kind.TEXT
+
     def _show(self, text: str) -> None:
-        if text and self.phase is Phase.REASONING:
-            self._add(Kind.REASONING, text)
-        elif text:
-            self._has_answer_text = True
-            self._add(Kind.TEXT, text)
+        if text:
+            self._shown.add(kind := self._text_kind)
+            self._add(kind, text)
 
     def _add(self, kind: Kind, text: str) -> None:
         self._parts.append(Part(kind, text))

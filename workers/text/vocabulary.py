@@ -59,8 +59,8 @@ class Vocabulary:
         self._marker_starts = {marker[:end] for marker in self.markers for end in range(1, len(marker))}
         self._longest_marker = max(map(len, self.markers), default=0)
         # SentencePiece puts a space before any text. Text that goes on from other text must not get one.
-        adds_space = b"".join(table.pieces[token] for token in tokenize("a")) == b" a"
-        self._decoy = tokenize("\x01") if adds_space else []
+        self.adds_space = b"".join(table.pieces[token] for token in tokenize("a")) == b" a"
+        self._decoy = tokenize("\x01") if self.adds_space else []
 
     def guard(self, value: Any) -> Any:
         """Mark all strings in `value` as a user's own, so that `encode` makes no marker of them."""
