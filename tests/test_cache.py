@@ -45,7 +45,7 @@ def cold(path):
 
 @pytest.fixture(scope="module")
 def server(path):
-    with serving(path, "--cache-tokens", 1024) as server:
+    with serving(path, "--cache-tokens", 1024, "--threads", 1) as server:
         yield server
 
 

@@ -35,6 +35,8 @@ class Admission:
             self._waiting[caller] = kept
             if not kept:
                 del self._waiting[caller]
+        for sequence in taken:
+            self._forget_if_uncached(sequence.request)
         return taken
 
     def admit(self) -> Iterator[Sequence]:
@@ -53,7 +55,9 @@ class Admission:
             queue.popleft()
             request = sequence.request
             if sequence.choice + 1 == request.choices_begun < request.choices and not sequence.ticket.closed:
-                queue.appendleft(Sequence(request))
+                # A request of many choices takes turns with those behind it, once it has half of what is running.
+                has_half = 2 * sum(other.request is request for other in self.running) >= len(self.running)
+                queue.insert(1 if has_half else 0, Sequence(request))
             if queue:
                 self._waiting[caller] = queue
             self._run(sequence)
@@ -67,6 +71,12 @@ class Admission:
         self.running.remove(sequence)
         # A seeded reply is not kept, so that its repeat gets the same cells, and with them the same rounding.
         self._cache.close(sequence.slot, keep=sequence.request.task.cache_prompt and not sequence.is_seeded)
+        self._forget_if_uncached(sequence.request)
+
+    def _forget_if_uncached(self, request: Request) -> None:
+        """Its checkpoints, and what its preempted choices had computed."""
+        if not request.task.cache_prompt and not any(other.request is request for other in self.running):
+            self._cache.forget_scope(request.scope)
 
     def _queue_of(self, request: Request) -> deque[Sequence]:
         return self._waiting.setdefault(request.ticket.job.caller, deque())
@@ -93,9 +103,13 @@ class Admission:
 
     def _kin(self, sequence: Sequence) -> Iterator[tuple[Sequence, int]]:
         """Running sequences of the same scope, each with how much of `sequence` it can supply."""
+        cache, scope, limit = self._cache, sequence.request.scope, sequence.reusable_length
+        checkpoint = cache.longest_match(scope, sequence.tokens, limit)[1] if cache.is_recurrent else limit
         for other in self.running:
-            if other.request.scope == sequence.request.scope:
-                yield other, common_length(other.tokens, sequence.tokens, sequence.reusable_length)
+            if other.request.scope == scope:
+                length = common_length(other.tokens, sequence.tokens, limit)
+                # A recurrent model that has passed the place can supply no more than a checkpoint holds.
+                yield other, length if length > len(other.slot.tokens) else min(length, checkpoint)
 
     def _run(self, sequence: Sequence) -> None:
         cache, scope, prompt_length = self._cache, sequence.request.scope, sequence.prompt_length
@@ -112,6 +126,8 @@ class Admission:
                 if length > len(other.slot.tokens):
                     other.checkpoints.add(length)
         sequence.slot = cache.open(scope)
+        cache.catch_up(sequence.slot, sequence.tokens, sequence.reusable_length)  # before making room can evict it
+        sequence.note_prompt_progress(from_cache=True)
         self.running.append(sequence)
 
 

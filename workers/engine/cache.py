@@ -6,7 +6,7 @@ Recurrent and hybrid models cannot go back to an earlier place. For them a check
 idle slot, shared from a live one at the right moment, so it needs no memory beyond what llama.cpp set aside.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,7 +55,7 @@ class PrefixCache:
     def open(self, scope: Hashable) -> Slot:
         """The caller keeps the number of busy slots below the number of ids."""
         if not self._free_ids:
-            self._evict()
+            self._evict(self._slots)
         slot = Slot(self._free_ids.pop(), scope)
         self._slots[slot] = None
         return slot
@@ -119,10 +119,15 @@ class PrefixCache:
                 self._free_ids[self._free_ids.index(wanted)] = old
 
     def make_room(self, tokens: int) -> bool:
+        """Spares the slots that would free nothing, such as a running sequence's checkpoints."""
         while len(self._free_cells) < tokens:
-            if not self._evict():
+            if not self._evict(slot for slot in self._slots if slot.cells and not self._busy_holders[slot.cells[-1]]):
                 return False
         return True
+
+    def forget_scope(self, scope: Hashable) -> None:
+        for slot in [slot for slot in self._slots if slot.scope == scope and not slot.busy]:
+            self._drop(slot)
 
     def extend(self, slot: Slot, tokens: list[int]) -> None:
         """Record what a step has decoded."""
@@ -157,8 +162,8 @@ class PrefixCache:
     def _touch(self, slot: Slot) -> None:
         self._slots[slot] = self._slots.pop(slot)
 
-    def _evict(self) -> bool:
-        oldest = next((slot for slot in self._slots if not slot.busy), None)
+    def _evict(self, candidates: Iterable[Slot]) -> bool:
+        oldest = next((slot for slot in candidates if not slot.busy), None)
         if oldest:
             self._drop(oldest)
         return oldest is not None

@@ -70,7 +70,11 @@ def calibrate(context: Context) -> StepCosts:
     for sizes in ([1 << power for power in range(16)], _SMALL_STEPS):
         give_up = time.perf_counter() + _CALIBRATION_SECONDS
         for size in sizes:
-            if size > context.batch_tokens or (size > 4 and time.perf_counter() > give_up):
+            if size > context.batch_tokens:
+                break
+            # Out of time, a slow device still goes on while doubling pays, or it would read prompts in tiny steps.
+            is_late = size > 4 and time.perf_counter() > give_up
+            if is_late and (sizes is _SMALL_STEPS or measured[size // 2] * _NEARLY_BEST > 2 * measured[size // 4]):
                 break
             measured[size] = min(step(size) for _ in range(2 if size <= 4 else 1))
     costs = StepCosts(measured, context.batch_tokens)
