@@ -6,7 +6,7 @@ Its methods are called from the queue server's threads, and those marked so from
 import logging
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -30,14 +30,17 @@ from workers.messages import (
 from workers.pool.queues import Outbox
 
 log = logging.getLogger("lastword.worker")
-_PREPARING_THREADS = 4
+_NO_QUEUE = QueueBounds(0, 0)
+_PREPARING_THREADS, _MOST_THREADS_FOR_A_CALLER = 32, 4  # so that one caller's slow prompts hold up no other's
 
 
 @dataclass(eq=False)
 class Ticket:
     job: Job
     outbox: Outbox
+    bounds: QueueBounds = _NO_QUEUE
     prompt_tokens: int = 0
+    has_preparer: bool = False
     started: bool = False
     closed: bool = False  # the engine drops all work on a closed ticket at its next step
 
@@ -58,12 +61,13 @@ class Desk(Generic[W]):
         self.arrivals: SimpleQueue[W] = SimpleQueue()
         self.free_places = 0  # how many more jobs the engine could start now
         self._prepare, self._look_up = prepare, look_up
-        self._bounds = QueueBounds(0, 0)
+        self._bounds: dict[Outbox, QueueBounds] = {}  # after a reload, old and new HTTP processes differ
         self._lock = threading.Lock()
         self._tickets: dict[int, Ticket] = {}
         self._waiting: dict[int, Ticket] = {}
         self._waiting_tokens = 0
         self._preparers = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
+        self._busy_preparers: Counter[str] = Counter()
         self._unsent: defaultdict[Outbox, list[Event]] = defaultdict(list)
 
     @property
@@ -77,19 +81,20 @@ class Desk(Generic[W]):
     def receive(self, command: Command, outbox: Outbox) -> None:
         match command:
             case Job():
-                self._enqueue(Ticket(command, outbox))
+                self._enqueue(Ticket(command, outbox, self._bounds[outbox]))
             case Cancel(job_id) if ticket := self._tickets.get(job_id):
                 self.close(ticket)
             case Withdraw(job_id) if ticket := self._tickets.get(job_id):
                 self._refuse(ticket, shutting_down())
             case QueueBounds():
-                self._bounds = command
+                self._bounds[outbox] = command
 
     def abandon(self, outbox: Outbox) -> None:
         """The HTTP process behind `outbox` is gone."""
         for ticket in list(self._tickets.values()):
             if ticket.outbox is outbox:
                 self.close(ticket)
+        self._bounds.pop(outbox, None)
 
     def refuse_overdue(self) -> None:
         now = time.monotonic()
@@ -128,14 +133,16 @@ class Desk(Generic[W]):
             outbox.put(events)
 
     def _enqueue(self, ticket: Ticket) -> None:
+        job = ticket.job
         with self._lock:
-            is_full = len(self._waiting) >= self._bounds.requests + self.free_places and not self._displace_for(ticket)
-            if not is_full:
-                self._tickets[ticket.job.id] = self._waiting[ticket.job.id] = ticket
-        if is_full:
-            ticket.outbox.put([Failed(ticket.job.id, _queue_full())])
-        else:
-            self._preparers.submit(self._run_preparation, ticket)
+            if len(self._waiting) >= ticket.bounds.requests + self.free_places and not self._displace_for(ticket):
+                ticket.outbox.put([Failed(job.id, _queue_full())])
+                return
+            self._tickets[job.id] = self._waiting[job.id] = ticket
+            if self._busy_preparers[job.caller] >= _MOST_THREADS_FOR_A_CALLER:
+                return
+            self._busy_preparers[job.caller] += 1
+        self._preparers.submit(self._prepare_jobs_of, job.caller)
 
     def _displace_for(self, ticket: Ticket) -> bool:
         """Refuse the latest job of a caller with a lesser claim, so that one caller cannot fill the queue for all."""
@@ -151,9 +158,17 @@ class Desk(Generic[W]):
             victim.outbox.put([Failed(victim.job.id, _queue_full())])
         return weakest > own
 
+    def _prepare_jobs_of(self, caller: str) -> None:
+        while True:
+            with self._lock:
+                unprepared = (t for t in self._waiting.values() if not t.has_preparer and t.job.caller == caller)
+                if (ticket := next(unprepared, None)) is None:
+                    self._busy_preparers[caller] -= 1
+                    return
+                ticket.has_preparer = True
+            self._run_preparation(ticket)
+
     def _run_preparation(self, ticket: Ticket) -> None:
-        if ticket.closed:
-            return
         job = ticket.job
         try:
             if isinstance(job.task, Tokenize | Detokenize):
@@ -165,7 +180,7 @@ class Desk(Generic[W]):
                 if ticket.closed:
                     return
                 # A job that is over the bound by itself still gets its turn when nothing else waits.
-                while self._waiting_tokens and self._waiting_tokens + work.prompt_tokens > self._bounds.prompt_tokens:
+                while self._waiting_tokens and self._waiting_tokens + work.prompt_tokens > ticket.bounds.prompt_tokens:
                     if not self._displace_for(ticket):
                         raise _queue_full()
                 ticket.prompt_tokens = work.prompt_tokens

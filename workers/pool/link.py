@@ -69,11 +69,12 @@ class Link:
             _, self.load = client.get()
             self._outgoing = outgoing = SimpleQueue[Command | None]()
             outgoing.put(self._bounds)
-            threading.Thread(target=_send_all, args=(outgoing, client), name="sender", daemon=True).start()
+            sender = threading.Thread(target=_send_all, args=(outgoing, client), name="sender", daemon=True)
+            sender.start()
             self.ready, self._heard_at, self.is_connected = ready, time.monotonic(), True
             try:
                 self._on_change(self)
-                while True:
+                while sender.is_alive():  # or the link would look sound, and swallow every job
                     events, self.load = client.get()
                     self._heard_at, self._jobs_since_load = time.monotonic(), 0
                     self._on_events(self, events)

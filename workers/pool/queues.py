@@ -59,7 +59,7 @@ class JobsQueue:
 
 class QueueServer:
     def __init__(self, address: str, authkey: bytes, receiver: Receiver, load: Callable[[], Load]) -> None:
-        self._receiver = receiver
+        self._receiver, self._load = receiver, load
         self._clients: dict[tuple[int, str], EventsQueue] = {}
         jobs = JobsQueue(receiver, self._clients)
 
@@ -67,19 +67,28 @@ class QueueServer:
             pass
 
         Manager.register("jobs", lambda: jobs, exposed=["put"])
-        Manager.register("events", lambda client: self._clients.setdefault(client, EventsQueue(load)), exposed=["get"])
+        Manager.register("events", self._connect, exposed=["get"])
         self._server = Manager(address, authkey).get_server()
 
     def start(self) -> None:
         threading.Thread(target=self._server.serve_forever, name="queues", daemon=True).start()
         threading.Thread(target=self._keep_house, name="housekeeping", daemon=True).start()
 
+    def _connect(self, client: tuple[int, str]) -> EventsQueue:
+        """A process that connects again has already failed or moved the jobs that it had here."""
+        self._drop_clients(lambda pid: pid == client[0])
+        return self._clients.setdefault(client, EventsQueue(self._load))
+
+    def _drop_clients(self, is_gone: Callable[[int], bool]) -> None:
+        for client in list(self._clients):
+            if is_gone(client[0]) and (events := self._clients.pop(client, None)):
+                self._receiver.abandon(events.outbox)
+
     def _keep_house(self) -> None:
         while True:
             time.sleep(_HOUSEKEEPING_SECONDS)
             self._receiver.refuse_overdue()
-            for client in [client for client in list(self._clients) if not psutil.pid_exists(client[0])]:
-                self._receiver.abandon(self._clients.pop(client).outbox)
+            self._drop_clients(lambda pid: not psutil.pid_exists(pid))
 
 
 class _ClientManager(BaseManager):
