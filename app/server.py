@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -134,15 +135,18 @@ def _when_ready(arbiter: Any) -> None:
     # Workers get SIGTERM both at a reload and at a shutdown, and gunicorn has no hook before the latter.
     def announce_and_stop(graceful: bool = True) -> None:
         settings, _, directory = current()
-        seconds = (
-            settings.server.drain_timeout if graceful and not directory.shutdown_deadline() else 0
-        )  # Ctrl-C calls twice
-        directory.announce_shutdown(time.monotonic() + seconds)
+        may_drain = graceful and directory.is_intact and not directory.shutdown_deadline()  # Ctrl-C calls twice
+        seconds = settings.server.drain_timeout if may_drain else 0
+        with suppress(OSError):  # a full disk must not keep the server from stopping
+            directory.announce_shutdown(time.monotonic() + seconds)
         arbiter.cfg.set("graceful_timeout", int(seconds) + _EXIT_MARGIN_SECONDS)
         stop(graceful)
 
     # gunicorn counts a worker until it exits, so nobody would accept connections while one finished a long reply.
     def manage_serving_workers() -> None:
+        if not (directory := current()[2]).is_intact:
+            log.error("%s was cleared, so the server ends. Set TMPDIR to a folder that nothing cleans.", directory.path)
+            arbiter.halt(exit_status=1)
         leaving = {pid: arbiter.WORKERS.pop(pid) for pid, worker in list(arbiter.WORKERS.items()) if worker.is_leaving}
         manage_workers()
         arbiter.WORKERS.update(leaving)

@@ -1,6 +1,7 @@
 import fcntl
 import os
 import re
+import resource
 import shutil
 import signal
 
@@ -114,6 +115,26 @@ def test_a_worker_that_cannot_start_is_retried_ever_more_slowly(puppet_path, tmp
         os.rename(tmp_path / "away", model)
         wait_until(lambda: server.get("/ready").ok, 60)
         assert server.ask(chat("cuedirect")).content == COUNT
+
+
+def test_one_replicas_trouble_spares_the_other(puppet_path):
+    with serving(puppet_path, "--replicas", 2, "--threads", 1) as server:
+        (supervisor,), (first, second) = pids(server, "supervisor"), (worker["pid"] for worker in server.workers())
+        free = sorted(set(range(64)) - set(map(int, os.listdir(f"/proc/{supervisor}/fd"))))
+        limits = resource.prlimit(supervisor, resource.RLIMIT_NOFILE)
+        resource.prlimit(supervisor, resource.RLIMIT_NOFILE, (free[1], limits[1]))  # too few to start a process
+        os.kill(first, signal.SIGRTMIN + 1)  # a signal without a name
+        wait_until(lambda: "could not be started" in server.log or "Traceback" in server.log)
+        assert (pids(server, "supervisor"), pids(server, "worker")) == ([supervisor], [second])
+        resource.prlimit(supervisor, resource.RLIMIT_NOFILE, limits)
+        wait_until(lambda: server.metric("lastword_worker_restarts_total") == 1)
+
+
+def test_a_server_whose_folder_is_deleted_ends(puppet_path):
+    with serving(puppet_path, "--threads", 1) as server:
+        shutil.rmtree(*server.log_path.parent.glob("lastword-*"), ignore_errors=True)
+        assert wait_for_clean_exit(server) == 1
+        assert "Set TMPDIR" in server.log
 
 
 def test_a_killed_master_leaves_no_orphan_and_frees_the_port(puppet_path):

@@ -40,6 +40,10 @@ class RunDirectory:
     def authkey(self) -> bytes:
         return bytes(self._read("authkey"))
 
+    @property
+    def is_intact(self) -> bool:
+        return all((self.path / name).exists() for name in ("plans", "authkey"))
+
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 

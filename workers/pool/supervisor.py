@@ -21,6 +21,7 @@ log = logging.getLogger("lastword.supervisor")
 _TICK_SECONDS = 0.05
 _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_BACKOFF_AFTER_KILL = 0.1, 30.0, 1.0
 _STABLE_SECONDS = 10.0
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}  # real-time signals have none
 
 
 def elect(directory: RunDirectory) -> subprocess.Popen[bytes] | None:
@@ -50,7 +51,10 @@ class Post:
     def tend(self, now: float, may_start: bool) -> None:
         if self._process is None:
             if may_start and now >= self._start_at:
-                self._start()
+                try:
+                    self._start()
+                except (OSError, subprocess.SubprocessError) as error:  # the other workers would die with us
+                    self._back_off(f"The worker for {self.plan.path} could not be started: {error}.", now)
         elif (status := self._process.poll()) is not None:
             self._note_death(status, now)
         elif self._ready_at is None:
@@ -84,11 +88,14 @@ class Post:
         self._process = python_module("workers.worker", *arguments, env=env, preexec_fn=tethered(plan.cores))
 
     def _note_death(self, status: int, now: float) -> None:
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        how = f"was killed by {_SIGNAL_NAMES.get(-status, -status)}" if status < 0 else f"exited with status {status}"
         reason = self._directory.failure(self._index) or f"The worker for {self.plan.path} {how}."
         if self._ready_at is not None and now - self._ready_at > _STABLE_SECONDS:
             self._backoff = _FIRST_BACKOFF
-        delay = min(self._backoff, _LONGEST_BACKOFF_AFTER_KILL if status == -signal.SIGKILL else _LONGEST_BACKOFF)
+        self._back_off(reason, now, _LONGEST_BACKOFF_AFTER_KILL if status == -signal.SIGKILL else _LONGEST_BACKOFF)
+
+    def _back_off(self, reason: str, now: float, longest: float = _LONGEST_BACKOFF) -> None:
+        delay = min(self._backoff, longest)
         if self._directory.ready(self._index):
             log.error("%s %s starts again in %g seconds.", reason, self.plan.label, delay)
         else:  # it has never served, so the master reports this and ends
