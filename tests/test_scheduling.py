@@ -183,7 +183,7 @@ def test_prompt_logprobs_that_a_deadline_cuts_short_say_so(paths, rng):
 
 @pytest.mark.xfail(strict=True, reason="Planner._add_drafts drafts after a feed that a checkpoint has cut short")
 def test_a_checkpoint_before_forced_tokens_does_not_stall_a_hybrid(paths):
-    rig, prompt = Rig(paths["lfm2"], cache_tokens=2048), list(b"Names: forced words and some more. Again:")
+    rig, prompt = Rig(paths["lfm2"], cache_tokens=2048), list(b"Names: forced words, and some more. Again:")
     answer = Format("regex", " forced words[ a-z]{9}", "format")
     (forced,) = rig.submit([prompt], 20, sampling=Sampling(0), format=answer)
     rig.submit([prompt + [1] * 900], 1)  # parts from the first just where its forced tokens begin
