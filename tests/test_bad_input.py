@@ -224,3 +224,11 @@ def test_images_and_audio(puppet, path, extra):
     with refused() as error:
         puppet.post(path, GOOD.get(path, {}) | extra)
     assert fields.TEXT_ONLY in error["message"]
+
+
+@pytest.mark.parametrize(("arguments", "turns"), [("{}", 21), ("[" * 401, 1)])
+def test_a_history_with_too_many_calls_or_brackets(puppet, arguments, turns):
+    turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}] * 500}
+    with refused() as error:
+        puppet.post(CHAT, {"messages": [USER, *[turn] * turns]})
+    assert "limit of 10000 tool calls, or of 200000 brackets" in error["message"]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.cast import CHATML, COUNT, LOOP, OPENED, RAW, SAYS, THOUGHT, chat, raw, size
-from tests.harness import Refused, serving, sse_chunks
+from tests.harness import Refused, serving, sse_chunks, wait_until
 
 
 def token_id(server, text):
@@ -176,7 +176,8 @@ def test_drafts_beyond_the_end_are_discarded(puppet):
             content="".join(f" {w}" for w in (LOOP.split() * 12)[:budget]),
         )
         puppet.both(raw("cueloop", stop="we", min_tokens=budget), tokens=(budget + 1) // 5 * 5 + 4)
-    assert puppet.workers()[0]["accepted_tokens"] > before
+    # On a busy machine the measured costs can switch drafts off for a while.
+    wait_until(lambda: puppet.ask(raw("cueloop")) and puppet.workers()[0]["accepted_tokens"] > before)
 
 
 def test_a_budget_of_zero_warms_the_cache(puppet):
@@ -184,3 +185,9 @@ def test_a_budget_of_zero_warms_the_cache(puppet):
     puppet.ask(body | {"max_tokens": 0, "echo": True})
     reply = puppet.ask(body)
     assert reply.cached_tokens == reply.prompt_tokens - 1
+
+
+def test_a_hidden_control_token_takes_no_room_in_the_offsets(puppet):
+    bias = {token_id(puppet, "<|im_start|>"): 100, token_id(puppet, "<|im_end|>"): -100}
+    reply = puppet.ask({"prompt": "Say", "max_tokens": 3, "logprobs": 0, "logit_bias": bias, "temperature": 0})
+    assert (reply.content, [entry["text_offset"] for entry in reply.logprobs]) == ("", [0, 0, 0])

@@ -201,6 +201,7 @@ class Logprob(NamedTuple):
     piece: bytes
     logprob: float | None  # None for a prompt's first token, which nothing predicts
     top: tuple[tuple[bytes, float], ...] = ()
+    is_hidden: bool = False  # a control token, which adds nothing to the text
 
 
 class Started(NamedTuple):

@@ -18,6 +18,7 @@ from app.apis.fields import (
     Integer,
     Items,
     Unsupported,
+    ignored,
     one_of,
 )
 from app.apis.generation import ConversationBody, FunctionTool, ToolName, json_text, make_chat
@@ -89,7 +90,7 @@ class Conversation(ConversationBody):
 class ChatBody(Conversation, OpenAiBody):
     logprobs = Boolean()
     top_logprobs = Integer(0, MAX_TOP_LOGPROBS)
-    verbosity = Unsupported("medium")
+    verbosity = ignored()
     modalities, audio = Unsupported(["text"], why=TEXT_ONLY), Unsupported(why=TEXT_ONLY)
     functions, function_call = Unsupported(instead="tools"), Unsupported("none", "auto", instead="tool_choice")
     echo = Unsupported(False, instead="/v1/completions")
@@ -160,5 +161,7 @@ def _logprobs(logprobs: list[Logprob]) -> Json:
     def entry(piece: bytes, value: float | None) -> Json:
         return {"token": token_text(piece), "logprob": value, "bytes": list(piece)}
 
-    rows = [entry(piece, value) | {"top_logprobs": [entry(*other) for other in top]} for piece, value, top in logprobs]
+    rows = [
+        entry(piece, value) | {"top_logprobs": [entry(*other) for other in top]} for piece, value, top, _ in logprobs
+    ]
     return {"content": rows}

@@ -44,7 +44,7 @@ class _Offsets:
         text, offsets = choice.text_of(Kind.TEXT) if echoed else "", []
         for index, entry in enumerate(logprobs):
             offsets.append(self._length)
-            piece = self._decoder.decode(entry.piece)
+            piece = "" if entry.is_hidden and index >= echoed else self._decoder.decode(entry.piece)
             if index >= echoed or text.startswith(piece, self._length):
                 self._length += len(piece)
             elif word := piece.lstrip():  # the tokenizer added this token, as it does BOS, or changed its spacing
@@ -78,7 +78,7 @@ class CompletionWire(OpenAiWire):
             "token_logprobs": [entry.logprob for entry in logprobs],
             "top_logprobs": [
                 None if value is None else {token_text(other): each for other, each in (*top, (piece, value))}
-                for piece, value, top in logprobs
+                for piece, value, top, _ in logprobs
             ],
             "text_offset": self._offsets[choice.index].of(logprobs, choice),
             "bytes": [list(entry.piece) for entry in logprobs],

@@ -10,6 +10,7 @@ from workers.messages import Json
 from workers.text.dialects import TOOL_NAME
 
 MAX_MESSAGES = 10_000
+MAX_ARGUMENT_BRACKETS = 200_000
 MAX_CONTENT_PARTS = 1_000
 MAX_CHOICES = 128  # n
 MAX_PROMPTS = 2_048  # times n; also the inputs of an embedding request and the documents to rerank

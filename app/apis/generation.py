@@ -11,6 +11,8 @@ from marshmallow import ValidationError, fields, post_load, validate
 
 from app.apis.endpoint import check_structure
 from app.apis.fields import (
+    MAX_ARGUMENT_BRACKETS,
+    MAX_MESSAGES,
     MAX_SCHEMA_BYTES,
     MAX_STOPS,
     MAX_TOKEN_IDS,
@@ -159,6 +161,11 @@ def make_chat(
     body: Json, messages: list[Message], tools: list[Tool], tool_choice: str = "auto", named_tool: str | None = None
 ) -> Chat:
     """A named tool makes the call required."""
+    calls = [call.arguments for message in messages for call in message.tool_calls]
+    # The worker parses them, and its engine waits while it does.
+    if len(calls) > MAX_MESSAGES or sum(text.count("{") + text.count("[") for text in calls) > MAX_ARGUMENT_BRACKETS:
+        limits = f"{MAX_MESSAGES} tool calls, or of {MAX_ARGUMENT_BRACKETS} brackets in their arguments"
+        raise RequestError(f"messages: the history is over the limit of {limits}.", "messages")
     names = {tool.name for tool in tools}
     if len(names) < len(tools):
         raise RequestError("tools: two tools have the same name.", "tools")

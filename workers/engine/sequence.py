@@ -33,7 +33,7 @@ class Sequence:
         self.promised_tokens = 0  # how much of its prompt another sequence is computing
         self.sent_tokens = 0
         self.sent_at = 0.0
-        self._alternatives = task.logprobs
+        self._alternatives, self._shown_pieces = task.logprobs, seed.lexicon.pieces
         self._parts = [Part(Kind.TEXT, seed.echo)] if seed.echo else []
         self._logprobs: list[Logprob] = []
         self._cached_tokens = self._prompt_tokens_held = 0
@@ -138,7 +138,8 @@ class Sequence:
                 parts.append(part)
 
     def _record_logprob(self, logits: Floats, token: int) -> None:
-        self._logprobs.append(logprob(logits, token, self._alternatives or 0, self.request.table.pieces))
+        entry = logprob(logits, token, self._alternatives or 0, self.request.table.pieces)
+        self._logprobs.append(entry if self._shown_pieces[token] else entry._replace(is_hidden=True))
 
 
 def pick_in_groups(rows: dict[Sequence, int], logits: Floats) -> dict[Sequence, int]:
