@@ -42,11 +42,11 @@ class Rig:
     def tell(self, command):
         self.engine.desk.receive(command, self._outbox)
 
-    def submit(self, prompts, tokens, caller="", priority=0, max_time=None, **fields):
+    def submit(self, prompts, tokens, caller="", priority=0, max_time=None, waited=0, **fields):
         """Returns the job's choices, which fill as the engine steps."""
         task = Generate(tuple(map(tuple, prompts)), limits=Limits(tokens, ignore_eos=True, max_time=max_time), **fields)
         now = time.monotonic()
-        self.tell(Job(len(self.jobs), task, now, now + 600, now + 600, caller, priority, streamed=True))
+        self.tell(Job(len(self.jobs), task, now - waited, now + 600, now + 600, caller, priority, streamed=True))
         self.engine.add(self.engine.desk.arrivals.get(timeout=30))
         self.jobs.append([Choice() for _ in range(len(prompts) * task.n)])
         return self.jobs[-1]
@@ -94,6 +94,21 @@ def test_a_short_request_passes_a_long_prompt(paths, rng):
     (long,), (short,) = rig.submit([noise(rng, 900)], 1), rig.submit([noise(rng, 10)], 1)
     rig.run()
     assert (short.place, long.place) == (0, 1)
+
+
+@pytest.mark.parametrize(("waited", "passes"), [(0, True), (300, False)])
+def test_a_short_request_passes_a_prompt_that_waits_for_room_but_not_for_ever(paths, rng, waited, passes):
+    rig = Rig(paths["llama"])
+    (running,) = rig.submit([noise(rng, 500)], 100)
+    rig.submit([noise(rng, 800)], 1, waited=waited)
+    (short,) = rig.submit([noise(rng, 10)], 1)
+    rig.run()
+    assert (short.place < running.place) == passes
+
+
+def test_callers_share_no_cache(paths, rng):
+    rig, prompt = Rig(paths["llama"]), noise(rng, 50)
+    assert [rig.ask(prompt, 1, caller=name).cached_tokens for name in ("a", "b", "a")] == [0, 0, 49]
 
 
 def test_a_long_prompt_is_read_while_short_requests_keep_coming(paths, rng):
@@ -175,13 +190,11 @@ def test_an_uncached_request_leaves_nothing(paths, rng, name):
     assert rig.load.filled_cache_tokens == 0
 
 
-@pytest.mark.xfail(strict=True, reason="Sequence.expire keeps the ending that max_tokens=0 gave")
 def test_prompt_logprobs_that_a_deadline_cuts_short_say_so(paths, rng):
     scored = Rig(paths["llama"]).ask(noise(rng, 100), 0, echo=True, logprobs=0, max_time=1e-9)
     assert (len(scored.logprobs), scored.cause) == (1, Cause.DEADLINE)
 
 
-@pytest.mark.xfail(strict=True, reason="Planner._add_drafts drafts after a feed that a checkpoint has cut short")
 def test_a_checkpoint_before_forced_tokens_does_not_stall_a_hybrid(paths):
     rig, prompt = Rig(paths["lfm2"], cache_tokens=2048), list(b"Names: forced words, and some more. Again:")
     answer = Format("regex", " forced words[ a-z]{9}", "format")
@@ -193,7 +206,6 @@ def test_a_checkpoint_before_forced_tokens_does_not_stall_a_hybrid(paths):
     assert len(forced.tokens) == 20
 
 
-@pytest.mark.xfail(strict=True, reason="Generator._begin makes room for a seeded request's whole budget")
 def test_a_seeded_request_without_max_tokens_does_not_empty_the_cache(paths, rng):
     rig, prompt = Rig(paths["llama"]), noise(rng, 100)
     rig.ask(prompt, 4)

@@ -103,6 +103,9 @@ class Policy:
 
     def expire(self) -> list[Part]:
         """The job's time is up."""
+        if self.ending:  # the budget was 0, and the prompt was still being read
+            self.ending = Ending(Cause.DEADLINE, "length")
+            return []
         return self._end(Cause.DEADLINE)
 
     def _note_phase(self, before: Phase) -> None:

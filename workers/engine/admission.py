@@ -2,12 +2,15 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from workers.engine.cache import PrefixCache, common_length
 from workers.engine.request import Request
 from workers.engine.sequence import Sequence
 
 _HEADROOM_TOKENS = 32  # kept free for each running sequence, so that one just admitted is not preempted at once
+_PASSABLE_SHARE_OF_WAIT = 0.1
+_PASSERS_TRIED = 8
 
 
 class Admission:
@@ -39,7 +42,7 @@ class Admission:
             self._forget_if_uncached(sequence.request)
         return taken
 
-    def admit(self) -> Iterator[Sequence]:
+    def admit(self, now: float) -> Iterator[Sequence]:
         """Move waiting sequences to `running` while they fit. The caller may remove each as it is yielded."""
         while self._waiting:
             shares = Counter(sequence.ticket.job.caller for sequence in self.running)
@@ -47,12 +50,14 @@ class Admission:
             sequence = self._waiting[caller][0]
             if not self._fits(sequence):
                 victim = self._weakest(shares)
-                if _claim(victim, shares[victim.ticket.job.caller] - 1) >= _claim(sequence, shares[caller]):
+                if _claim(victim, shares[victim.ticket.job.caller] - 1) < _claim(sequence, shares[caller]):
+                    self._preempt(victim)
+                    continue
+                if not (passer := self._passer(self._waiting[caller], now)):
                     return
-                self._preempt(victim)
-                continue
+                sequence = passer
             queue = self._waiting.pop(caller)
-            queue.popleft()
+            queue.remove(sequence)
             request = sequence.request
             if sequence.choice + 1 == request.choices_begun < request.choices and not sequence.ticket.closed:
                 # A request of many choices takes turns with those behind it, once it has half of what is running.
@@ -72,6 +77,14 @@ class Admission:
         # A seeded reply is not kept, so that its repeat gets the same cells, and with them the same rounding.
         self._cache.close(sequence.slot, keep=sequence.request.task.cache_prompt and not sequence.is_seeded)
         self._forget_if_uncached(sequence.request)
+
+    def _passer(self, queue: deque[Sequence], now: float) -> Sequence | None:
+        """One that fits may pass one that does not, but only early in that one's wait, so that its room comes."""
+        job = queue[0].ticket.job
+        if now - job.arrived > _PASSABLE_SHARE_OF_WAIT * (job.start_by - job.arrived):
+            return None
+        shorter = (other for other in islice(queue, 1, _PASSERS_TRIED) if len(other.tokens) < len(queue[0].tokens) // 2)
+        return next(filter(self._fits, shorter), None)
 
     def _forget_if_uncached(self, request: Request) -> None:
         """Its checkpoints, and what its preempted choices had computed."""

@@ -66,7 +66,7 @@ class Generator:
     def step(self) -> None:
         now = time.monotonic()
         self._drop_unwanted(now)
-        for sequence in self._admission.admit():
+        for sequence in self._admission.admit(now):
             self._begin(sequence, now)
         feeds = self._plan(now)
         size = sum(len(feed.tokens) for feed in feeds)
@@ -122,9 +122,8 @@ class Generator:
             self._finish(sequence, now)
         elif sequence.is_seeded:
             # Evicting later would move its cells, and their order is the order in which attention is summed.
-            self._cache.catch_up(sequence.slot, sequence.tokens, sequence.reusable_length)
-            sequence.note_prompt_progress(from_cache=True)
-            self._cache.make_room(sequence.pending + sequence.policy.budget * request.choices + _ROOM_FOR_DRAFTS)
+            reply_tokens = min(sequence.policy.budget * request.choices, self._cache.capacity // 4)
+            self._cache.make_room(sequence.pending + reply_tokens + _ROOM_FOR_DRAFTS)
 
     def _plan(self, now: float) -> list[Feed]:
         while self._admission.running:

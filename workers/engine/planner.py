@@ -154,9 +154,9 @@ class Planner:
             sequence = feed.sequence
             policy = sequence.policy
             most = min(policy.budget - policy.tokens - 1, _LONGEST_DRAFT)
-            if policy.forced and most > 0 and feed.outputs:
+            if policy.forced and most > 0 and len(feed.tokens) == sequence.pending:
                 proposal = [(1.0, token) for token in policy.forced[:most]]
-            elif sequence.drafter and len(feed.tokens) == 1:
+            elif sequence.drafter and sequence.pending == 1:
                 proposal = sequence.drafter.propose(most, least_chance)
             else:
                 continue

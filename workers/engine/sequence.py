@@ -105,9 +105,9 @@ class Sequence:
             self._accept(self.policy.forced[0])
 
     def expire(self) -> None:
-        self.scored_length = self.prompt_length
-        if not self.policy.ending:
+        if not self.is_done:
             self._parts += self.policy.expire()
+        self.scored_length = self.prompt_length
 
     def take_delta(self, now: float) -> Delta:
         policy = self.policy
