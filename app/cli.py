@@ -45,7 +45,7 @@ def main() -> None:
     """
 
 
-@main.command()
+@main.command(short_help="Serve a model.")
 @_settings_as_options
 def serve(**flags: Any) -> None:
     """Serve MODEL: a GGUF file, or a Hugging Face repo as owner/name[:QUANT][@REVISION].
@@ -93,7 +93,7 @@ def pull(model: str, revision: str | None) -> None:
         raise click.ClickException(str(error)) from None
 
 
-@main.command()
+@main.command(short_help="Check the settings, the build and the devices.")
 @_settings_as_options
 def doctor(**flags: Any) -> None:
     """Check the settings, and report the build, the devices and where each worker would run.

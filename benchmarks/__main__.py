@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import apis, memory, report
+from benchmarks import apis, memory, report, service
 from benchmarks.race import PRESETS, race
 from benchmarks.rows import GROUPS, ROWS
 
@@ -40,6 +40,11 @@ def measure_memory(requests):
 @click.option("--rounds", default=7)
 def measure_apis(rounds):
     apis.measure(rounds)
+
+
+@main.command("service", help=service.__doc__)
+def measure_service():
+    service.measure()
 
 
 main()

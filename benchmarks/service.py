@@ -13,13 +13,13 @@ from workers.settings import DEFAULT_MODEL
 
 _RUNNING, _QUEUED = 8, 4
 _TRIALS, _DISCONNECTS = 100, 20
-_LOADS = (0.5, 1, 2, 5)
-_WARM_UP_SECONDS, _COUNTED_SECONDS = 2, 10
+_LOADS = (1, 2, 5)
+_WARM_UP_SECONDS, _COUNTED_SECONDS = 4, 20
 _LONG = chat("Tell a story.", 2000)
 
 
 def _short(rng):
-    return chat(prose(rng, 4), 8)
+    return chat(prose(rng, 12), 24)
 
 
 def _is_served(server, body):
@@ -74,7 +74,7 @@ def _latencies(server, rng):
 
 
 def _capacity(server, rng):
-    bodies = [_short(rng) for _ in range(6 * _RUNNING)]
+    bodies = [_short(rng) for _ in range(4 * _RUNNING)]
     return len(bodies) / Client(server).timed(bodies, _RUNNING, stream=False)[1]
 
 

@@ -1,6 +1,7 @@
 """The routes that only report: models, probes, metrics and the page. None of them calls a worker."""
 
 import time
+from datetime import UTC, datetime
 
 from flask import Blueprint, Response, current_app
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -32,6 +33,8 @@ def _model(name: str) -> Json:
     service = current_exchange().service
     facts = service.facts(root := service.resolve_model(name))
     standard = {"id": name, "object": "model", "created": _STARTED, "owned_by": "lastword"}
+    created_at = datetime.fromtimestamp(_STARTED, UTC)
+    standard |= {"type": "model", "display_name": name, "created_at": created_at}  # as Anthropic's SDK reads it
     return standard | {"root": root, "max_model_len": facts.context_length, "task": facts.task}
 
 

@@ -1,5 +1,9 @@
 """Turn what a caller sent into a model's tokens, and back."""
 
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +19,7 @@ from workers.text.template import ChatTemplate
 from workers.text.vocabulary import TooLong, Vocabulary
 
 _MOST_TOKENS_LOOKED_UP = 1 << 20
+_BULK_CHARS = 16_000
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Prompts:
         )
         tool_source = "" if settings.chat_template else model.chat_template("tool_use")
         self.dialect = dialects.detect(source + tool_source, table.special, settings.dialect, settings.reasoning)
-        self.vocabulary = Vocabulary(table, model.tokenize, source + tool_source + self.dialect.markup)
+        self.vocabulary = Vocabulary(table, _yielding(model.tokenize), source + tool_source + self.dialect.markup)
         try:
             self._template = ChatTemplate(source, self.dialect, self.vocabulary, tool_source) if source else None
         except TemplateError as error:
@@ -71,6 +76,17 @@ class Prompts:
         tokens = self.vocabulary.encode(text, 4 * most_tokens)
         prefix = list(self.vocabulary.table.prefix)
         return prefix + tokens if add_special_tokens and tokens[: len(prefix)] != prefix else tokens
+
+
+def _yielding(tokenize: Callable[[str], list[int]]) -> Callable[[str], list[int]]:
+    """Long texts take turns on one thread of low priority, which leaves the engine its cores."""
+
+    def give_way() -> None:
+        with suppress(OSError):  # some sandboxes refuse
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))  # on Linux, this is for one thread
+
+    bulk = ThreadPoolExecutor(1, "bulk", give_way)
+    return lambda text: tokenize(text) if len(text) < _BULK_CHARS else bulk.submit(tokenize, text).result()
 
 
 def too_long(param: str, count: int | str, context_length: int) -> RequestError:
