@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -108,6 +109,9 @@ class Server:
 
     def both(self, body, **expected):
         """Ask whole and streamed; the two must be equal, and as expected."""
+        if re.search(r'"(tool_choice|strict|response_format|structured_outputs)"', json.dumps(body)):
+            # A grammar can take a puppet off its script, to where only the same draws give the same tokens.
+            body = {"seed": 0} | body
         whole = self.ask(body)
         assert self.ask(body, stream=True) == whole
         assert {name: getattr(whole, name) for name in expected} == expected
