@@ -63,13 +63,14 @@ def reference(pieces, limits, phase):
     raise AssertionError("the turn always ends")
 
 
-def judge(pieces, limits, phase=Phase.ANSWER, room=1000):
-    """Returns the policy, and what it showed after each token."""
+def judge(pieces, limits, phase=Phase.ANSWER, room=1000, every=1):
+    """Returns the policy, and what it showed after each token, if asked after `every` so many."""
     expectation = Expectation() if phase is Phase.ANSWER else Expectation(THINKING, phase, phase is Phase.REASONING)
     policy = Policy(limits, room, Lexicon([*pieces, b"<end>"], frozenset([len(pieces)])), Parser(expectation))
     shown = []
     while not policy.ending:
-        shown.append(policy.accept(policy.tokens))
+        policy.accept(policy.tokens)
+        shown.append(policy.take_parts() if policy.ending or policy.tokens % every == 0 else [])
     return policy, shown
 
 
@@ -78,10 +79,17 @@ def joined(shown, kind):
 
 
 @settings(max_examples=1500)
-@given(token_pieces(), stop_lists, st.none() | st.integers(1, 20), st.integers(0, 3), st.sampled_from(Phase))
-def test_the_policy_agrees_with_the_reference(pieces, stops, budget, min_tokens, phase):
+@given(
+    token_pieces(),
+    stop_lists,
+    st.none() | st.integers(1, 20),
+    st.integers(0, 3),
+    st.sampled_from(Phase),
+    st.sampled_from([1, 3, 100]),
+)
+def test_the_policy_agrees_with_the_reference(pieces, stops, budget, min_tokens, phase, every):
     limits = Limits(max_tokens=budget, min_tokens=min_tokens, stop=stops)
-    policy, shown = judge(pieces, limits, phase)
+    policy, shown = judge(pieces, limits, phase, every=every)
     outcome = joined(shown, Kind.REASONING), joined(shown, Kind.TEXT), policy.tokens, policy.ending
     assert outcome == reference(pieces, limits, phase)
 
@@ -105,5 +113,8 @@ def test_the_window_and_the_budget_are_told_apart():
 
 def test_a_deadline_releases_held_text():
     policy = Policy(Limits(stop=("blue sky",)), 9, Lexicon([b"it is blue"], frozenset()), Parser(Expectation()))
-    assert (policy.accept(0), policy.expire()) == ([(Kind.TEXT, "it is ")], [(Kind.TEXT, "blue")])
+    policy.accept(0)
+    assert policy.take_parts() == [(Kind.TEXT, "it is ")]
+    policy.expire()
+    assert policy.take_parts() == [(Kind.TEXT, "blue")]
     assert policy.ending == (Cause.DEADLINE, "length", None)

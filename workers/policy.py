@@ -53,6 +53,9 @@ class Policy:
         self._terminators = lexicon.end_tokens | set(limits.stop_token_ids)
         self._decoder = _Utf8Decoder(errors="replace")
         self._stops = StopMatcher(limits.stop) if limits.stop else None
+        self._has_text_rules = bool(limits.stop or grammar)
+        self._unread = bytearray()
+        self._shown: list[Part] = []
         self._opening_tokens = 0  # these count as reasoning if they turn out to open it
         self._thinking_tokens = 0  # inside the block, so without its opening marker
         self._was_closed = False
@@ -65,48 +68,67 @@ class Policy:
     def grammar_applies(self) -> bool:
         return self._grammar is not None and self._parser.phase is not Phase.REASONING
 
-    def accept(self, token: int) -> list[Part]:
-        """Count one generated token and return what may now be shown. Sets `ending` if it was the last."""
-        parser, phase = self._parser, self._parser.phase
+    def accept(self, token: int) -> None:
+        """Count one generated token. Sets `ending` if it was the last."""
+        parser = self._parser
         self.tokens += 1
-        if phase is Phase.REASONING and not parser.in_call:
+        # Text that can neither end nor steer the reply is read later, many tokens at a time.
+        text_matters = self._has_text_rules or not parser.is_plain
+        if text_matters and parser.phase is Phase.REASONING and not parser.in_call:
             self.reasoning_tokens += 1
             self._thinking_tokens += 1
         if token in self._terminators:
             if token in self._lexicon.end_tokens:
-                return self._end(Cause.END_OF_TURN)
-            return self._end(Cause.STOP_TOKEN, token)
+                self._end(Cause.END_OF_TURN)
+            else:
+                self._end(Cause.STOP_TOKEN, token)
+            return
+        self._unread += self._lexicon.pieces[token]
+        must_steer = text_matters and self._follow(token)
+        if self.ending:
+            return
+        if self.tokens == self.budget:
+            self._end(self._out_of_budget)
+        elif must_steer or self.tokens == self._limits.min_tokens:
+            self._steer()
+
+    def take_parts(self) -> list[Part]:
+        """What may now be shown, and has not been taken before."""
+        self._read()
+        parts, self._shown = self._shown, []
+        return parts
+
+    def expire(self) -> None:
+        """The job's time is up."""
+        if self.ending:  # the budget was 0, and the prompt was still being read
+            self.ending = Ending(Cause.DEADLINE, "length")
+        else:
+            self._end(Cause.DEADLINE)
+
+    def _follow(self, token: int) -> bool:
+        """Read `token` at once. Returns whether it may have changed what must or must not come next."""
+        phase = self._parser.phase
         if self.forced:
             del self.forced[0]
-
-        text = self._decoder.decode(self._lexicon.pieces[token])
-        if self._grammar and phase is Phase.REASONING:
-            # Text that shares a token with the closing marker has not been through the grammar, so it is left out.
-            parts = [part for character in text if parser.phase is phase for part in parser.feed(character)]
-        else:
-            parts = parser.feed(text)
+        self._read()
         if phase is not Phase.ANSWER:
             self._note_phase(phase)
         if self._grammar and phase is not Phase.REASONING:
             self._grammar.consume(token)
-        parts = self._screen(parts)
+        if self._grammar and self._grammar.finished and not self.ending:
+            self._end(Cause.END_OF_TURN)
+        return phase is not Phase.ANSWER or self._grammar is not None
 
-        if self.ending:
-            return parts
-        if self._grammar and self._grammar.finished:
-            return parts + self._end(Cause.END_OF_TURN)
-        if self.tokens == self.budget:
-            return parts + self._end(self._out_of_budget)
-        if phase is not Phase.ANSWER or self._grammar or self.tokens == self._limits.min_tokens:
-            self._steer()
-        return parts
-
-    def expire(self) -> list[Part]:
-        """The job's time is up."""
-        if self.ending:  # the budget was 0, and the prompt was still being read
-            self.ending = Ending(Cause.DEADLINE, "length")
-            return []
-        return self._end(Cause.DEADLINE)
+    def _read(self) -> None:
+        if not self._unread:
+            return
+        parser, phase, text = self._parser, self._parser.phase, self._decoder.decode(self._unread)
+        self._unread.clear()
+        if self._grammar and phase is Phase.REASONING:
+            # Text that shares a token with the closing marker has not been through the grammar, so it is left out.
+            self._screen([part for character in text if parser.phase is phase for part in parser.feed(character)])
+        else:
+            self._screen(parser.feed(text))
 
     def _note_phase(self, before: Phase) -> None:
         after = self._parser.phase
@@ -118,31 +140,40 @@ class Policy:
         if after is not before and Phase.REASONING in (before, after):
             self.forced = []  # they were meant for the side that the reply has just left
 
-    def _screen(self, parts: list[Part]) -> list[Part]:
-        """Cut `parts` at a stop string or at the end of the only call allowed."""
-        if not self._stops and self._limits.parallel_tool_calls:
-            return parts
-        shown: list[Part] = []
+    def _screen(self, parts: list[Part]) -> None:
+        """Show `parts`, up to a stop string or the end of the only call allowed."""
         for part in parts:
             if part.kind is Kind.TEXT and self._stops:
                 text, stop = self._stops.feed(part.text, armed=self.tokens > self._limits.min_tokens)
-                shown += [Part(Kind.TEXT, text)] if text else []
+                self._show_text(text)
                 if stop:
                     self.ending = Ending(Cause.STOP_STRING, "stop", stop)
                     break
                 continue
-            shown += [*self._release_stops(), part]
+            self._release_stops()
+            self._show(part)
             if part.kind is Kind.CALL_END and not self._limits.parallel_tool_calls:
                 self.ending = self.ending or Ending(Cause.TOOL_CALL, "tool_calls")
                 break
-        return shown
 
-    def _release_stops(self) -> list[Part]:
-        held = self._stops.release() if self._stops else ""
-        return [Part(Kind.TEXT, held)] if held else []
+    def _show(self, part: Part) -> None:
+        shown = self._shown
+        if shown and shown[-1].kind is part.kind and part.kind is not Kind.CALL:
+            shown[-1] = Part(part.kind, shown[-1].text + part.text)
+        else:
+            shown.append(part)
 
-    def _end(self, cause: Cause, stop_token: int | None = None) -> list[Part]:
+    def _show_text(self, text: str) -> None:
+        if text:
+            self._show(Part(Kind.TEXT, text))
+
+    def _release_stops(self) -> None:
+        if self._stops:
+            self._show_text(self._stops.release())
+
+    def _end(self, cause: Cause, stop_token: int | None = None) -> None:
         parser = self._parser
+        self._read()
         released = parser.finish(by_model=cause is Cause.END_OF_TURN)
         if cause in _CUT_SHORT:
             self.ending = Ending(cause, "length")
@@ -150,8 +181,8 @@ class Policy:
             self.ending = Ending(cause, "tool_calls")
         else:
             self.ending = Ending(cause, "stop", stop_token)
-        # Text that the parser held may itself hold a stop, which then is the reason.
-        return self._screen(released) + self._release_stops()
+        self._screen(released)  # text that the parser held may itself hold a stop, which then is the reason
+        self._release_stops()
 
     def _steer(self) -> None:
         """Decide what the next token must be, and what it must not be."""

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 
 _SEARCHED_LENGTHS = (2, 3, 5, 8)
 _LONGEST_TRACKED = 16
+_LONGEST_REST = 16
 _REMEMBERED_TOKENS = 32_768
 _REMEMBERED_SCOPES = 64
 
@@ -45,26 +46,18 @@ class Drafter:
     """Follows one sequence through the place that its latest tokens match."""
 
     def __init__(self, tokens: Sequence[int], earlier_output: str, own_rate: HitRate, earlier_rate: HitRate) -> None:
+        """`tokens` is the sequence's own list, which grows."""
+        self.resting_until = 0  # a length of the sequence; text that keeps missing is searched less often
+        self._tokens = tokens
         self._text, self._earlier = _as_text(tokens), earlier_output
         self._own_rate = self._rate = own_rate
         self._earlier_rate = earlier_rate
         self._source, self._place, self._matched = "", 0, 0
-        self._misses = self._rest = 0
-
-    def record(self, token: int) -> None:
-        self._text += (character := chr(token))
-        if self._place < len(self._source):
-            hit = self._source[self._place] == character
-            self._rate.record(self._matched, hit)
-            if hit:
-                self._place, self._matched = self._place + 1, min(self._matched + 1, _LONGEST_TRACKED)
-                self._misses //= 2
-            else:
-                self._source = ""
-                self._misses += 1
+        self._misses = 0
 
     def propose(self, most: int, least_chance: float) -> list[tuple[float, int]]:
         """Tokens, each with the chance that it and all before it hold."""
+        self._follow()
         if self._place >= len(self._source) and not self._search():
             return []
         chances, chance = self._rate.chances, 1.0
@@ -76,11 +69,21 @@ class Drafter:
             proposal.append((chance, ord(self._source[self._place + offset])))
         return proposal
 
+    def _follow(self) -> None:
+        self._text += (news := _as_text(self._tokens[len(self._text) :]))
+        for character, guess in zip(news, self._source[self._place : self._place + len(news)], strict=False):
+            self._rate.record(self._matched, character == guess)
+            if character != guess:
+                self._source = ""
+                self._misses += 1
+                self.resting_until = len(self._text) + min(self._misses // 2, _LONGEST_REST)
+                return
+            self._place, self._matched = self._place + 1, min(self._matched + 1, _LONGEST_TRACKED)
+            self._misses //= 2
+
     def _search(self) -> bool:
-        if self._rest:  # text that keeps missing is searched less often
-            self._rest -= 1
+        if len(self._text) < self.resting_until:
             return False
-        self._rest = min(self._misses // 2, 16)
         self._source, self._matched = "", 0
         for source, rate in ((self._text, self._own_rate), (self._earlier, self._earlier_rate)):
             for length in _SEARCHED_LENGTHS:
@@ -89,6 +92,8 @@ class Drafter:
                     if start < 0:
                         break
                     self._source, self._place, self._matched, self._rate = source, start + length, length, rate
+        if not self._source:
+            self.resting_until = len(self._text) + min(self._misses // 2, _LONGEST_REST)
         return bool(self._source)
 
 

@@ -34,7 +34,7 @@ class Sequence:
         self.sent_tokens = 0
         self.sent_at = 0.0
         self._alternatives, self._shown_pieces = task.logprobs, seed.lexicon.pieces
-        self._parts = [Part(Kind.TEXT, seed.echo)] if seed.echo else []
+        self._echo = [Part(Kind.TEXT, seed.echo)] if seed.echo else []
         self._logprobs: list[Logprob] = []
         self._cached_tokens = self._prompt_tokens_held = 0
         # Tokens up to here need no logits: all of the prompt, unless its logprobs are wanted.
@@ -106,7 +106,7 @@ class Sequence:
 
     def expire(self) -> None:
         if not self.is_done:
-            self._parts += self.policy.expire()
+            self.policy.expire()
         self.scored_length = self.prompt_length
 
     def take_delta(self, now: float) -> Delta:
@@ -115,27 +115,20 @@ class Sequence:
         delta = Delta(
             self.ticket.job.id,
             self.choice,
-            self._parts,
+            self._echo + policy.take_parts(),
             token_ids,
             self._logprobs,
             policy.reasoning_tokens,
             self._cached_tokens,
             policy.ending,
         )
-        self._parts, self._logprobs, self.sent_tokens, self.sent_at = [], [], policy.tokens, now
+        self._echo, self._logprobs, self.sent_tokens, self.sent_at = [], [], policy.tokens, now
         return delta
 
     def _accept(self, token: int) -> None:
         self.tokens.append(token)
         self.sampler.record(token)
-        if self.drafter:
-            self.drafter.record(token)
-        parts = self._parts
-        for part in self.policy.accept(token):
-            if parts and parts[-1].kind is part.kind and part.kind is not Kind.CALL:
-                parts[-1] = Part(part.kind, parts[-1].text + part.text)
-            else:
-                parts.append(part)
+        self.policy.accept(token)
 
     def _record_logprob(self, logits: Floats, token: int) -> None:
         entry = logprob(logits, token, self._alternatives or 0, self.request.table.pieces)

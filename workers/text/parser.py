@@ -71,6 +71,7 @@ class Parser:
         self.calls_begun = 0
         self.calls_complete = 0  # counts a call once its arguments are whole
         self.hides_close_marker = False
+        self.is_plain = False  # all that is still to come is answer text
         self._expected = expectation
         self._in_markup = expectation.call_required  # what is held now is markup, should the reply end
         self._shown: set[Kind] = set()
@@ -100,7 +101,7 @@ class Parser:
     def _reply(self) -> Waits[None]:
         dialect = self._expected.dialect
         if dialect is None:
-            yield from self._reader.rest(self._show)
+            yield from self._plain_text()
         elif dialect.has_channels:
             yield from self._messages(dialect)
         else:
@@ -118,6 +119,10 @@ class Parser:
             while True:
                 hidden = dialect.reasoning if self.hides_close_marker else None
                 yield from self._section(dialect, regex.escape(hidden.close) if hidden else "")
+
+    def _plain_text(self) -> Waits[None]:
+        self.is_plain = True
+        yield from self._reader.rest(self._show)
 
     def _opening(self, open_marker: str, close_marker: str) -> Waits[None]:
         first, *others = in_turn(open_marker)
@@ -147,7 +152,7 @@ class Parser:
             if start and (yield from self._calls(dialect, start)):
                 continue
             if not wanted:
-                yield from reader.rest(self._show)
+                yield from self._plain_text()
             while not (start := (yield from reader.until(pattern(wanted), self._show))).groupdict().get("end"):
                 if (yield from self._calls(dialect, start)):
                     break
