@@ -7,7 +7,9 @@ from workers.engine.costs import StepCosts
 from workers.engine.sequence import Sequence
 
 _CHUNK_SECONDS = 0.4  # how long a stream, a new arrival or a cancellation may wait behind a chunk of prompt
-_QUIET_CHUNK_SECONDS = 1.5  # larger chunks are cheaper, so they grow while there are no streams and no arrivals
+# Larger chunks are cheaper. So without streams they grow while nothing arrives, and with the prompts that would gain.
+_LONGEST_CHUNK_SECONDS = 1.5
+_CHUNK_SECONDS_A_PROMPT = 0.15
 _STREAMS_HEAD_START = 2  # a deferred prompt still gets one part of the time to the streams' two
 _PATIENCE = 0.1  # the share of an efficient step's time for which small prompts wait for company
 _AGEING = 0.1  # a second of waiting counts as this much less work, so that a long prompt's turn comes
@@ -44,10 +46,15 @@ class Planner:
     def note_arrival(self, now: float) -> None:
         self._arrived_at = now
         self._callers_expected -= 1
+        if now < self._company_until:  # callers who left together come back one after another
+            self._await_company(now)
 
     def note_departure(self, now: float) -> None:
         """Callers tend to send again at once, and their prompts cost less together than one by one."""
         self._callers_expected = 1 + (max(self._callers_expected, 0) if now < self._company_until else 0)
+        self._await_company(now)
+
+    def _await_company(self, now: float) -> None:
         self._company_until = now + _PATIENCE * self._costs.seconds(self._costs.efficient_tokens)
 
     def plan(self, running: list[Sequence], now: float) -> list[Feed]:
@@ -116,7 +123,8 @@ class Planner:
     def _chunk_without_streams(self, prompts: list[Sequence], now: float) -> int:
         if prompts[0].is_seeded:  # its chunks must not depend on the clock
             return self._chunk
-        return max(self._chunk, self._costs.chunk_within(min((now - self._arrived_at) / 2, _QUIET_CHUNK_SECONDS)))
+        seconds = max((now - self._arrived_at) / 2, len(prompts) * _CHUNK_SECONDS_A_PROMPT)
+        return max(self._chunk, self._costs.chunk_within(min(seconds, _LONGEST_CHUNK_SECONDS)))
 
     def _chunk_of(self, prompts: list[Sequence], chunk: int, size: int, outputs_left: int) -> list[Feed]:
         """Fill a step that holds `size` tokens so far."""
@@ -156,7 +164,7 @@ class Planner:
             most = min(policy.budget - policy.tokens - 1, _LONGEST_DRAFT)
             if policy.forced and most > 0 and len(feed.tokens) == sequence.pending:
                 proposal = [(1.0, token) for token in policy.forced[:most]]
-            elif sequence.drafter and sequence.pending == 1:
+            elif sequence.drafter and len(sequence.tokens) >= sequence.drafter.resting_until and sequence.pending == 1:
                 proposal = sequence.drafter.propose(most, least_chance)
             else:
                 continue
