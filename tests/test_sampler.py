@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -50,7 +52,7 @@ def test_evenly_spaced_draws_give_each_token_its_share(size, seed, sampling):
 @given(st.sampled_from([1, 7, 4096, 250_003]), st.sampled_from([1, 20, 1000]), st.integers(0, 9))
 def test_largest_finds_what_a_full_sort_finds(size, count, seed):
     logits = logits_of(size, seed)
-    assert list(logits[largest(logits[None], count)[0]]) == list(np.sort(logits)[::-1][:count])
+    assert list(logits[largest(logits, count)]) == list(np.sort(logits)[::-1][:count])
 
 
 @pytest.mark.parametrize("size", [300, 50_021])
@@ -60,6 +62,15 @@ def test_rows_picked_together_get_what_each_would_get_alone(size):
     alone = [sampler.pick(row.copy()) for sampler, row in zip(samplers, rows, strict=True)]
     rows[4, 7], alone[4] = np.nan, -1
     assert pick_together(samplers, rows) == alone
+
+
+@pytest.mark.parametrize("size", [300, 50_021])
+def test_tokens_with_equal_scores_get_equal_shares(size):
+    samplers, rows = [Sampler(Sampling(top_k=8), 0, []) for _ in range(DRAWS)], np.full((DRAWS, size), -99, np.float32)
+    rows[:, [3, 150, 151, 299]], rows[:, [0, 77]] = 0, np.log(2)
+    for place, sampler in enumerate(samplers):
+        sampler.draw = (place + 0.5) / DRAWS
+    assert Counter(pick_together(samplers, rows)) == {0: 100, 77: 100, 3: 50, 150: 50, 151: 50, 299: 50}
 
 
 def greedy(logits, prompt=(), generated=(), banned=(), allowed=None, **fields):

@@ -19,22 +19,29 @@ _SMALL = 2048  # below this, a pass over everything costs less than the calls th
 _GREEDY_BELOW = 1e-4
 
 
-def largest(scores: Floats, count: int) -> Ids:
-    """For each row, the places of its `count` largest scores, the largest first."""
+def _contenders(scores: Floats, count: int) -> tuple[Floats, Ids | None]:
+    """For each row, a few scores among which are its `count` largest, and their places if any were left out."""
     rows, length = scores.shape
-    each = np.arange(rows)[:, None]
-    if length > max(_SMALL, 4 * _FOLDS * count):
+    if length <= max(_SMALL, 2 * count):
+        return scores, None
+    if length > 4 * _FOLDS * count:
         # Fold each row. Its largest scores all lie in the columns with the largest maxima, or in the remainder.
         width = length // _FOLDS
         maxima = scores[:, : width * _FOLDS].reshape(rows, _FOLDS, width).max(axis=1)
         columns = maxima.argpartition(-count)[:, -count:, None]
-        near = np.empty((rows, count * _FOLDS + length % _FOLDS), np.intp)
-        near[:, : count * _FOLDS] = (columns + np.arange(0, width * _FOLDS, width)).reshape(rows, -1)
-        near[:, count * _FOLDS :] = np.arange(width * _FOLDS, length)
-        places: Ids = near[each, largest(scores[each, near], count)]
-        return places
-    places = scores.argpartition(-min(count, length))[:, -count:]
-    return np.take_along_axis(places, scores[each, places].argsort()[:, ::-1], 1)
+        places = np.empty((rows, count * _FOLDS + length % _FOLDS), np.intp)
+        places[:, : count * _FOLDS] = (columns + np.arange(0, width * _FOLDS, width)).reshape(rows, -1)
+        places[:, count * _FOLDS :] = np.arange(width * _FOLDS, length)
+    else:
+        places = scores.argpartition(-count)[:, -count:]
+    return scores[np.arange(rows)[:, None], places], places
+
+
+def largest(scores: Floats, count: int) -> Ids:
+    """The places of one row's `count` largest scores, the largest first."""
+    near, places = _contenders(scores[None], count)
+    order: Ids = near[0].argsort()[: -count - 1 : -1]
+    return order if places is None else places[0, order]
 
 
 def logprob(logits: Floats, token: int, alternatives: int, pieces: Sequence[bytes]) -> Logprob:
@@ -45,7 +52,7 @@ def logprob(logits: Floats, token: int, alternatives: int, pieces: Sequence[byte
     def value(of: int) -> float:
         return max(-9999.0, float(logits[of]) - normaliser)  # OpenAI's stand-in for minus infinity
 
-    top = largest(logits[None], alternatives)[0].tolist() if alternatives else []
+    top = largest(logits, alternatives).tolist() if alternatives else []
     return Logprob(pieces[token], value(token), tuple((pieces[other], value(other)) for other in top))
 
 
@@ -126,13 +133,19 @@ def pick_together(samplers: Sequence[Sampler], scores: Floats) -> list[int]:
     A row whose best score is not finite gets -1.
     """
     settings, each = samplers[0].settings, np.arange(len(scores))
-    ids = largest(scores, settings.top_k)
-    top = scores[each[:, None], ids]
-    is_sound = np.isfinite(top[:, 0])
-    top[~is_sound] = 0
-    weights = _weights(top, top[:, :1].copy(), settings)
-    places = _draw_from_nucleus(samplers, weights, weights.sum(axis=1, keepdims=True))
-    tokens: list[int] = np.where(is_sound, ids[each, places], -1).tolist()
+    near, ids = _contenders(scores, settings.top_k)
+    # Scores sort several times faster without their places, so only the place of the one drawn is looked for.
+    top = np.sort(near)[:, : -settings.top_k - 1 : -1].copy()
+    if not math.isfinite(sum(top[:, 0].tolist())):
+        is_sound = np.isfinite(top[:, 0])
+        picked = pick_together(samplers, np.where(is_sound[:, None], scores, 0))
+        return [token if sound else -1 for token, sound in zip(picked, is_sound, strict=True)]
+    ranks = _draw_from_nucleus(samplers, _weights(top, top[:, :1], settings))
+    drawn = top[each, ranks][:, None]
+    equals, starts = (near == drawn).ravel().nonzero()[0], each * near.shape[1]
+    if len(equals) > len(each):
+        equals = equals[equals.searchsorted(starts) + ranks - (top == drawn).argmax(axis=1)]
+    tokens: list[int] = (equals - starts if ids is None else ids.ravel()[equals]).tolist()
     return tokens
 
 
@@ -145,13 +158,13 @@ def _weights(scores: Floats, peak: Floats | float, settings: Sampling) -> Floats
     return weights
 
 
-def _draw_from_nucleus(samplers: Sequence[Sampler], weights: Floats, total: Floats | float) -> Ids:
-    """Each row of `weights` falls from 1, and belongs to a distribution whose weights sum to `total`."""
+def _draw_from_nucleus(samplers: Sequence[Sampler], weights: Floats, total: float | None = None) -> Ids:
+    """Each row of `weights` falls from 1. `total` is the sum of all weights, if these are only the largest."""
     settings = samplers[0].settings
-    totals = weights.cumsum(axis=1, dtype=np.float64)
-    is_kept = (totals - weights < settings.top_p * total) & (weights >= settings.min_p)
-    is_kept[:, 0] = True
-    targets = np.array([sampler.draw for sampler in samplers]) * (totals * is_kept).max(axis=1)
+    totals = weights.astype(np.float64).cumsum(axis=1)
+    is_cut = weights < settings.min_p
+    is_cut[:, 1:] |= totals[:, :-1] >= settings.top_p * (total or totals[:, -1:])
+    targets = np.where(is_cut, 0, totals).max(axis=1) * [sampler.draw for sampler in samplers]
     places: Ids = (totals > targets[:, None]).argmax(axis=1)
     return places
 
