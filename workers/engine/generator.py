@@ -7,8 +7,9 @@ from workers.engine.cache import PrefixCache, Slot
 from workers.engine.costs import calibrate
 from workers.engine.desk import Desk
 from workers.engine.drafts import DraftLibrary
+from workers.engine.feed import Feed
 from workers.engine.llama import Batch, Context, Floats
-from workers.engine.planner import Feed, Planner
+from workers.engine.planner import Planner
 from workers.engine.prompts import Prompts
 from workers.engine.request import Preparer, Request
 from workers.engine.sequence import Sequence, pick_in_groups

@@ -1,10 +1,10 @@
 """What goes into the next step: a token for each stream, a chunk of prompts, and the drafts that pay."""
 
-from dataclasses import dataclass
-
 from workers.engine.cache import PrefixCache
 from workers.engine.costs import StepCosts
+from workers.engine.feed import Feed, next_feed
 from workers.engine.sequence import Sequence
+from workers.engine.speculation import add_drafts
 
 _CHUNK_SECONDS = 0.4  # how long a stream, a new arrival or a cancellation may wait behind a chunk of prompt
 # Larger chunks are cheaper. So without streams they grow while nothing arrives, and with the prompts that would gain.
@@ -16,21 +16,6 @@ _AGEING = 0.1  # a second of waiting counts as this much less work, so that a lo
 _TYPICAL_REPLY_TOKENS = 256
 _SHORT_RUN_TOKENS = 32  # forced tokens up to this many go with the streams rather than with the prompts
 _WORTH_WAITING_TOKENS = 8
-_LONGEST_DRAFT = 31
-
-
-@dataclass(slots=True)
-class Feed:
-    sequence: Sequence
-    start: int
-    tokens: list[int]
-    first_output: int  # logits are wanted after this position and all later ones
-    drafted: int = 0
-    row: int = 0  # of its first output among the step's logits
-
-    @property
-    def outputs(self) -> range:
-        return range(self.first_output, self.start + len(self.tokens))
 
 
 class Planner:
@@ -80,8 +65,9 @@ class Planner:
             return feeds + self._chunk_of(prompts, chunk, size, self._max_outputs - len(feeds))
         self._streams_were_left_out = False
         self._seconds_without_prompts += self._costs.seconds(size) if prompts else 0.0
-        if feeds:
-            self._add_drafts(feeds, size)
+        room = min(self._batch_tokens - size, self._max_outputs - len(feeds), self._cache.free_tokens - size)
+        if feeds and room > 0:
+            add_drafts(feeds, self._costs.curve, room, self._cache.is_recurrent)
         return feeds
 
     def _add_short_runs(self, feeds: list[Feed], sequences: list[Sequence]) -> list[Sequence]:
@@ -93,7 +79,7 @@ class Planner:
             sequence.note_prompt_progress(from_cache=True)
             has_read_prompt = len(sequence.slot.tokens) >= sequence.prompt_length - 1
             if sequence.pending == 1 or (has_read_prompt and sequence.pending <= min(_SHORT_RUN_TOKENS, room)):
-                feeds.append(_feed(sequence, sequence.pending))
+                feeds.append(next_feed(sequence, sequence.pending))
                 room -= len(feeds[-1].tokens)
             else:
                 prompts.append(sequence)
@@ -141,52 +127,10 @@ class Planner:
             length = sequence.pending if sequence.pending < room + spare else room
             if chosen and sequence.pending - length >= chunk:  # it would hold up prompts that are nearly done
                 break
-            chosen.append(feed := _feed(sequence, min(length, outputs_left) if sequence.is_scoring else length))
+            chosen.append(feed := next_feed(sequence, min(length, outputs_left) if sequence.is_scoring else length))
             room -= len(feed.tokens)
             outputs_left -= len(feed.outputs)
         return chosen
-
-    def _add_drafts(self, feeds: list[Feed], size: int) -> None:
-        """Take the likeliest guesses of all streams, as many as give the most expected tokens a second."""
-        curve = self._costs.curve
-        room = min(self._batch_tokens - size, self._max_outputs - len(feeds), self._cache.free_tokens - size)
-        if room <= 0:
-            return
-        rate = len(feeds) / curve[size]
-        # A recurrent model that guesses wrongly must decode again what it had right.
-        rows_per_guess = 2 if self._cache.is_recurrent else 1
-        reach = min(room, _LONGEST_DRAFT)
-        least_chance = rate * (curve[size + reach] - curve[size]) / reach / 2
-        guesses: list[tuple[float, int, int]] = []
-        for index, feed in enumerate(feeds):
-            sequence = feed.sequence
-            policy = sequence.policy
-            most = min(policy.budget - policy.tokens - 1, _LONGEST_DRAFT)
-            if policy.forced and most > 0 and len(feed.tokens) == sequence.pending:
-                proposal = [(1.0, token) for token in policy.forced[:most]]
-            elif sequence.drafter and len(sequence.tokens) >= sequence.drafter.resting_until and sequence.pending == 1:
-                proposal = sequence.drafter.propose(most, least_chance)
-            else:
-                continue
-            guesses += [(chance, index, token) for chance, token in proposal]
-        if not guesses:
-            return
-        guesses.sort(key=lambda guess: -guess[0])  # stable, so each stream's guesses stay in order
-        expected, best = float(len(feeds)), 0
-        for count, (chance, _, _) in enumerate(guesses[: room // rows_per_guess], 1):
-            expected += chance
-            if chance == 1 or expected / curve[size + count * rows_per_guess] > rate:
-                rate, best = expected / curve[size + count * rows_per_guess], count
-        for _, index, token in guesses[:best]:
-            feeds[index].tokens.append(token)
-            feeds[index].drafted += 1
-
-
-def _feed(sequence: Sequence, most: int) -> Feed:
-    start = len(sequence.slot.tokens)
-    end = min([start + most, *(length for length in sequence.checkpoints if length > start)])
-    first_output = sequence.scored_length - 1 if sequence.is_scoring else len(sequence.tokens) - 1
-    return Feed(sequence, start, sequence.tokens[start:end], max(start, first_output))
 
 
 def _supplies(feed: Feed, sequence: Sequence) -> bool:

@@ -72,7 +72,9 @@ class Vocabulary:
             return value
         text = self._marker.sub(lambda match: match[0][0] + GUARD + match[0][1:], value)
         body = text.rstrip()
-        if any(body[-size:] in self._marker_starts for size in range(1, min(len(body), self._longest_marker) + 1)):
+        tail = body[-self._longest_marker :]
+        # The first test is only a quick way to pass most text.
+        if not self._marker_starts.isdisjoint(tail) and any(tail[i:] in self._marker_starts for i in range(len(tail))):
             return body + GUARD + text[len(body) :]  # the next message might spell the rest
         return text
 
