@@ -9,11 +9,14 @@ import signal
 import socket
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from gunicorn.util import close_graceful
 from gunicorn.workers.gthread import ThreadWorker
+
+from workers.pool.hardware import schedule_this_thread
 
 _MOST_UNSENT_BYTES = 1 << 16
 
@@ -39,6 +42,10 @@ class HttpWorker(ThreadWorker):  # type: ignore[misc]
         super().init_process()
         if self._must_quit:
             os._exit(0)  # a normal exit would wait for every thread
+
+    def get_thread_pool(self) -> ThreadPoolExecutor:
+        """A woken thread would otherwise preempt the one that is handing out events, only to wait for its GIL."""
+        return ThreadPoolExecutor(self.cfg.threads, "request", schedule_this_thread, (os.SCHED_BATCH,))
 
     def handle_quit(self, *signal_and_frame: Any) -> None:
         """Stay just long enough for open replies to get their error."""

@@ -12,7 +12,7 @@ import pytest
 
 from tests.random_models import ARCHITECTURES, Shape, write_random_model
 from tests.test_cache import TOLERANCE, Cold, noise
-from workers.engine import costs, sampler
+from workers.engine import costs, generator, sampler
 from workers.messages import Cancel, Cause, Delta, Failed, Format, Generate, Job, Limits, QueueBounds, Sampling
 from workers.settings import ModelSettings, WorkerPlan
 from workers.worker import load_engine
@@ -87,6 +87,66 @@ def paths(tmp_path_factory):
 @pytest.fixture
 def rng():
     return random.Random(0)
+
+
+@pytest.fixture
+def device(paths, monkeypatch):
+    """Makes a rig that believes in the given seconds for steps of some sizes."""
+
+    def make(seconds, **settings):
+        believed = costs.StepCosts(seconds, 512)
+        believed.observe = lambda *_: None
+        monkeypatch.setattr(generator, "calibrate", lambda _: believed)
+        return Rig(paths["llama"], **{"cache_tokens": 4096, "speculation": False, "stream_interval": 0} | settings)
+
+    return make
+
+
+def step_sizes(rig, steps):
+    sizes = []
+    for _ in range(steps):
+        before = rig.load.decoded_tokens
+        rig.step()
+        sizes.append(rig.load.decoded_tokens - before)
+    return sizes
+
+
+@pytest.mark.parametrize(("two_tokens", "seed", "size"), [(0.015, None, 2), (0.03, None, 1), (0.03, 1, 2)])
+def test_streams_take_turns_where_a_step_each_is_cheaper_unless_seeded(device, rng, two_tokens, seed, size):
+    rig = device({1: 0.01, 2: two_tokens, 64: 0.14})
+    first, second = rig.submit([noise(rng, 5), noise(rng, 5)], 50, sampling=Sampling(seed=seed))
+    rig.run(until=lambda: first.tokens and second.tokens)
+    assert step_sizes(rig, 20) == [size] * 20
+    assert abs(len(first.tokens) - len(second.tokens)) <= 1
+
+
+def test_a_short_prompt_does_not_wait_in_one_step_with_a_far_longer_one(device, rng):
+    rig = device({1: 0.01, 64: 0.07, 256: 0.26})
+    rig.submit([noise(rng, 250), noise(rng, 10), noise(rng, 12)], 1)
+    assert step_sizes(rig, 2) == [22, 250]
+
+
+@pytest.mark.parametrize(("prompts", "chunk"), [(1, 256), (8, 512)])
+def test_chunks_grow_with_the_prompts_that_wait(device, rng, prompts, chunk):
+    rig = device({1: 0.01, 64: 0.07, 256: 0.26})
+    rig.submit([noise(rng, 400) for _ in range(prompts)], 1)
+    assert step_sizes(rig, 1) == [chunk]
+
+
+def test_chunks_shrink_as_a_long_context_slows_them():
+    believed = costs.StepCosts({1: 0.01, 64: 0.07, 256: 0.26}, 512)
+    believed.observe(256, 0.52)
+    believed.observe(1, 1.0)
+    assert (believed.chunk_within(0.3), believed.current_chunk_within(0.3)) == (256, 128)
+
+
+def test_a_prompt_waits_for_a_caller_who_has_just_left_even_if_it_was_sent_earlier(device, rng):
+    rig = device({1: 30, 2: 30, 64: 60})
+    rig.ask(noise(rng, 5), 1)
+    rig.submit([noise(rng, 10)], 1, waited=10)
+    assert step_sizes(rig, 2) == [0, 0]
+    rig.submit([noise(rng, 10)], 1)
+    assert step_sizes(rig, 1) == [20]
 
 
 def test_a_short_request_passes_a_long_prompt(paths, rng):

@@ -50,7 +50,7 @@ class ModelSettings:
     )
     speculation: bool = setting(True, "Check guessed tokens in the same step, where that is measured to pay.")
     stream_interval: float = setting(
-        0.02, "Seconds within which a stream's tokens are sent together. 0 sends each step's at once.", least=0, most=1
+        0.05, "Seconds within which a stream's tokens are sent together. 0 sends each step's at once.", least=0, most=1
     )
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's own template.")
     dialect: str = setting("auto", "How the model writes tool calls.", choices=("auto", *DIALECTS))

@@ -6,7 +6,8 @@ import numpy as np
 
 from workers.engine.llama import Batch, Context
 
-_CALIBRATION_SECONDS = 0.5  # for each of the two passes
+_CALIBRATION_SECONDS = 0.8  # for each of the two passes
+_TRIES = {1: 4, 2: 3, 3: 2, 4: 2}  # by size; one hiccup is a large part of a small step
 _NEARLY_BEST = 1.2
 _SMALL_STEPS = (1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 64)
 
@@ -21,6 +22,7 @@ class StepCosts:
         self._calibrated: list[float] = np.interp(range(batch_tokens + 1), sizes, seconds).tolist()
         self.curve: list[float] = list(self._calibrated)  # by tokens in the step, in proportion to seconds
         self._scale = 1.0
+        self._chunk_slowdown = 1.0  # of the latest large step, since the start; mostly from its longer context
         # Whether a stream is cheaper inside a chunk of prompt than in a step of its own. A CPU's kernel for large
         # steps works in tiles, and makes every token of a tile pay for the context of all the others.
         self.mixing_pays = False
@@ -32,6 +34,9 @@ class StepCosts:
         """The largest step that took no longer at the start, but never a wasteful one."""
         return max([self.efficient_tokens, *(size for size in self._chunks if self._calibrated[size] <= seconds)])
 
+    def current_chunk_within(self, seconds: float) -> int:
+        return self.chunk_within(seconds / self._chunk_slowdown)
+
     def seconds(self, tokens: int) -> float:
         """For any number of tokens, as many steps as that takes."""
         size = min(tokens, len(self.curve) - 1)
@@ -41,6 +46,8 @@ class StepCosts:
         """Load and context length move all sizes together, and a size's own error moves more slowly."""
         surprise = min(max(seconds / self.seconds(tokens), 0.7), 1.4)
         self._scale *= surprise**0.1
+        if tokens >= self.efficient_tokens:
+            self._chunk_slowdown = seconds / self._calibrated[tokens]
         self.curve[tokens] *= surprise**0.03
 
 
@@ -76,7 +83,7 @@ def calibrate(context: Context) -> StepCosts:
             is_late = size > 4 and time.perf_counter() > give_up
             if is_late and (sizes is _SMALL_STEPS or measured[size // 2] * _NEARLY_BEST > 2 * measured[size // 4]):
                 break
-            measured[size] = min(step(size) for _ in range(2 if size <= 4 else 1))
+            measured[size] = min(step(size) for _ in range(_TRIES.get(size, 1)))
     costs = StepCosts(measured, context.batch_tokens)
     if (chunk := costs.efficient_tokens) > 1 and costs.seconds(chunk) < _CALIBRATION_SECONDS:
         costs.mixing_pays = step(1, chunk - 1) < step(0, chunk) + measured[1]

@@ -62,7 +62,7 @@ class Generator:
 
     def add(self, request: Request) -> None:
         self._admission.add(request)
-        self._planner.note_arrival(time.monotonic())
+        self._planner.note_arrival(request.ticket.job.arrived, time.monotonic())
 
     def step(self) -> None:
         now = time.monotonic()

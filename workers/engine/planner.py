@@ -6,16 +6,17 @@ from workers.engine.feed import Feed, next_feed
 from workers.engine.sequence import Sequence
 from workers.engine.speculation import add_drafts
 
-_CHUNK_SECONDS = 0.4  # how long a stream, a new arrival or a cancellation may wait behind a chunk of prompt
+_CHUNK_SECONDS = 0.3  # how long a stream, a new arrival or a cancellation may wait behind a chunk of prompt
 # Larger chunks are cheaper. So without streams they grow while nothing arrives, and with the prompts that would gain.
 _LONGEST_CHUNK_SECONDS = 1.5
 _CHUNK_SECONDS_A_PROMPT = 0.15
 _STREAMS_HEAD_START = 2  # a deferred prompt still gets one part of the time to the streams' two
-_PATIENCE = 0.1  # the share of an efficient step's time for which small prompts wait for company
 _AGEING = 0.1  # a second of waiting counts as this much less work, so that a long prompt's turn comes
 _TYPICAL_REPLY_TOKENS = 256
 _SHORT_RUN_TOKENS = 32  # forced tokens up to this many go with the streams rather than with the prompts
 _WORTH_WAITING_TOKENS = 8
+_MUCH_LONGER = 4
+_CLEARLY_DEARER = 1.1
 
 
 class Planner:
@@ -25,22 +26,27 @@ class Planner:
         self._chunk = costs.chunk_within(_CHUNK_SECONDS)
         self._seconds_without_prompts = 0.0
         self._streams_were_left_out = False
-        self._arrived_at = self._company_until = 0.0
-        self._callers_expected = 0
+        self._arrived_at = self._first_left_at = self._company_until = 0.0
+        self._callers_expected = self._turn = 0
 
-    def note_arrival(self, now: float) -> None:
+    def note_arrival(self, sent_at: float, now: float) -> None:
         self._arrived_at = now
-        self._callers_expected -= 1
-        if now < self._company_until:  # callers who left together come back one after another
+        if self._is_awaiting_company(now) and sent_at > self._first_left_at:  # they come back one after another
+            self._callers_expected -= 1
             self._await_company(now)
 
     def note_departure(self, now: float) -> None:
         """Callers tend to send again at once, and their prompts cost less together than one by one."""
-        self._callers_expected = 1 + (max(self._callers_expected, 0) if now < self._company_until else 0)
+        if not self._is_awaiting_company(now):
+            self._callers_expected, self._first_left_at = 0, now
+        self._callers_expected += 1
         self._await_company(now)
 
+    def _is_awaiting_company(self, now: float) -> bool:
+        return self._callers_expected > 0 and now < self._company_until
+
     def _await_company(self, now: float) -> None:
-        self._company_until = now + _PATIENCE * self._costs.seconds(self._costs.efficient_tokens)
+        self._company_until = now + self._costs.seconds(2)  # about what sharing a step saves
 
     def plan(self, running: list[Sequence], now: float) -> list[Feed]:
         """Empty only while prompts wait for company."""
@@ -58,7 +64,7 @@ class Planner:
         if prompts and self._is_turn_of_prompts(prompts, feeds, size, now):
             self._seconds_without_prompts = 0.0
             is_small = size + sum(sequence.pending for sequence in prompts) < self._costs.efficient_tokens
-            chunk = self._chunk if feeds else self._chunk_without_streams(prompts, now)
+            chunk = self._chunk_size(prompts, bool(feeds), now)
             self._streams_were_left_out = bool(feeds) and not (is_small or self._costs.mixing_pays)
             if self._streams_were_left_out:
                 feeds, size = [], 0
@@ -68,7 +74,17 @@ class Planner:
         room = min(self._batch_tokens - size, self._max_outputs - len(feeds), self._cache.free_tokens - size)
         if feeds and room > 0:
             add_drafts(feeds, self._costs.curve, room, self._cache.is_recurrent)
-        return feeds
+        return feeds if prompts else self._together_or_in_turn(feeds)
+
+    def _together_or_in_turn(self, streams: list[Feed]) -> list[Feed]:
+        """Some CPUs have a kernel for one token so much quicker that a few streams do better with a step each."""
+        curve = self._costs.curve
+        if curve[len(streams)] <= _CLEARLY_DEARER * len(streams) * curve[1] or not streams:
+            return streams
+        if any(len(feed.tokens) > 1 or feed.sequence.is_seeded for feed in streams):
+            return streams
+        self._turn += 1
+        return [streams[self._turn % len(streams)]]
 
     def _add_short_runs(self, feeds: list[Feed], sequences: list[Sequence]) -> list[Sequence]:
         """Let each take what the cache has gained meanwhile. Returns those that still have a prompt to read."""
@@ -94,7 +110,7 @@ class Planner:
         """Whichever side goes first delays everyone on the other, so the side that causes less delay does."""
         if self._seconds_without_prompts >= _STREAMS_HEAD_START * self._costs.seconds(self._chunk):
             return True
-        if self._callers_expected > 0 and now < self._company_until and prompts[0].pending < self._chunk:
+        if self._is_awaiting_company(now) and prompts[0].pending < self._chunk:
             return False
         if not streams or self._streams_were_left_out:
             return not streams
@@ -106,11 +122,16 @@ class Planner:
         delay_to_prompts = steps_left / len(streams) * self._costs.seconds(size) * len(prompts)
         return self._costs.seconds(prompts[0].pending) * len(streams) <= delay_to_prompts
 
-    def _chunk_without_streams(self, prompts: list[Sequence], now: float) -> int:
+    def _chunk_size(self, prompts: list[Sequence], has_streams: bool, now: float) -> int:
         if prompts[0].is_seeded:  # its chunks must not depend on the clock
             return self._chunk
-        seconds = max((now - self._arrived_at) / 2, len(prompts) * _CHUNK_SECONDS_A_PROMPT)
-        return max(self._chunk, self._costs.chunk_within(min(seconds, _LONGEST_CHUNK_SECONDS)))
+        if has_streams:
+            return self._costs.current_chunk_within(_CHUNK_SECONDS)
+        seconds = max(_CHUNK_SECONDS, len(prompts) * _CHUNK_SECONDS_A_PROMPT)
+        return max(
+            self._costs.current_chunk_within(min(seconds, _LONGEST_CHUNK_SECONDS)),
+            self._costs.chunk_within(min((now - self._arrived_at) / 2, _LONGEST_CHUNK_SECONDS)),
+        )
 
     def _chunk_of(self, prompts: list[Sequence], chunk: int, size: int, outputs_left: int) -> list[Feed]:
         """Fill a step that holds `size` tokens so far."""
@@ -118,17 +139,18 @@ class Planner:
         total = max(chunk, -(-(size + quantum // 2) // quantum) * quantum)
         room, spare = min(total, self._batch_tokens) - size, max(0, min(quantum, self._batch_tokens - total))
         chosen: list[Feed] = []
+        taken = 0
         for sequence in prompts:
-            if room <= 0 or outputs_left <= 0:
+            if taken >= room or outputs_left <= 0:
                 break
             if any(_supplies(feed, sequence) for feed in chosen):
                 continue
             # A small remainder would make a wasteful step of its own, so it goes now.
-            length = sequence.pending if sequence.pending < room + spare else room
-            if chosen and sequence.pending - length >= chunk:  # it would hold up prompts that are nearly done
+            length = sequence.pending if taken + sequence.pending < room + spare else room - taken
+            if taken and sequence.pending > max(quantum, _MUCH_LONGER * taken):  # it would hold up those before it
                 break
             chosen.append(feed := next_feed(sequence, min(length, outputs_left) if sequence.is_scoring else length))
-            room -= len(feed.tokens)
+            taken += len(feed.tokens)
             outputs_left -= len(feed.outputs)
         return chosen
 

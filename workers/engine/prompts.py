@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from jinja2 import TemplateError
 from workers.engine.llama import Model
 from workers.errors import RequestError, StartupError
 from workers.messages import Chat, Detokenize, Prompt, Tokenize, Tokens
+from workers.pool.hardware import schedule_this_thread
 from workers.settings import ModelSettings
 from workers.text import dialects
 from workers.text.parser import Phase
@@ -80,12 +80,7 @@ class Prompts:
 
 def _yielding(tokenize: Callable[[str], list[int]]) -> Callable[[str], list[int]]:
     """Long texts take turns on one thread of low priority, which leaves the engine its cores."""
-
-    def give_way() -> None:
-        with suppress(OSError):  # some sandboxes refuse
-            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))  # on Linux, this is for one thread
-
-    bulk = ThreadPoolExecutor(1, "bulk", give_way)
+    bulk = ThreadPoolExecutor(1, "bulk", schedule_this_thread, (os.SCHED_IDLE,))
     return lambda text: tokenize(text) if len(text) < _BULK_CHARS else bulk.submit(tokenize, text).result()
 
 

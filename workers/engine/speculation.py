@@ -11,7 +11,7 @@ Guess = tuple[float, Feed, int]  # the chance that a token and all guessed befor
 def add_drafts(feeds: list[Feed], curve: list[float], room: int, is_recurrent: bool) -> None:
     """`curve` is in proportion to a step's cost, by its size. The step may grow by `room` tokens."""
     size = sum(len(feed.tokens) for feed in feeds)
-    rate, reach = len(feeds) / curve[size], min(room, _LONGEST_DRAFT)
+    rate, reach = len(feeds) / min(curve[size], size * curve[1]), min(room, _LONGEST_DRAFT)
     guesses = _guesses(feeds, least_chance=rate * (curve[size + reach] - curve[size]) / reach / 2)
     guesses.sort(key=lambda guess: -guess[0])  # stable, so each stream's guesses stay in order
     # A recurrent model that guesses wrongly must decode again what it had right.

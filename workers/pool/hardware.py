@@ -58,6 +58,11 @@ def usable_cores() -> int:
     return max(1, int(min(physical_cores(os.sched_getaffinity(0)), cpu_quota())))
 
 
+def schedule_this_thread(policy: int) -> None:
+    with suppress(OSError):  # some sandboxes refuse
+        os.sched_setscheduler(0, policy, os.sched_param(0))  # on Linux, this is for one thread
+
+
 def free_host_bytes(root: Path = _CGROUPS) -> int:
     """Under a limit, what other workers hold and the weights that they map are not free, but other cached files are."""
     free = psutil.virtual_memory().available
