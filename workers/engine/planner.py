@@ -1,6 +1,7 @@
 """What goes into the next step: a token for each stream, a chunk of prompts, and the drafts that pay."""
 
 from workers.engine.cache import PrefixCache
+from workers.engine.company import Company
 from workers.engine.costs import StepCosts
 from workers.engine.feed import Feed, next_feed
 from workers.engine.sequence import Sequence
@@ -26,27 +27,16 @@ class Planner:
         self._chunk = costs.chunk_within(_CHUNK_SECONDS)
         self._seconds_without_prompts = 0.0
         self._streams_were_left_out = False
-        self._arrived_at = self._first_left_at = self._company_until = 0.0
-        self._callers_expected = self._turn = 0
+        self._company = Company(costs)
+        self._arrived_at = 0.0
+        self._turn = 0
 
     def note_arrival(self, sent_at: float, now: float) -> None:
         self._arrived_at = now
-        if self._is_awaiting_company(now) and sent_at > self._first_left_at:  # they come back one after another
-            self._callers_expected -= 1
-            self._await_company(now)
+        self._company.note_arrival(sent_at, now)
 
     def note_departure(self, now: float) -> None:
-        """Callers tend to send again at once, and their prompts cost less together than one by one."""
-        if not self._is_awaiting_company(now):
-            self._callers_expected, self._first_left_at = 0, now
-        self._callers_expected += 1
-        self._await_company(now)
-
-    def _is_awaiting_company(self, now: float) -> bool:
-        return self._callers_expected > 0 and now < self._company_until
-
-    def _await_company(self, now: float) -> None:
-        self._company_until = now + self._costs.seconds(2)  # about what sharing a step saves
+        self._company.note_departure(now)
 
     def plan(self, running: list[Sequence], now: float) -> list[Feed]:
         """Empty only while prompts wait for company."""
@@ -110,7 +100,7 @@ class Planner:
         """Whichever side goes first delays everyone on the other, so the side that causes less delay does."""
         if self._seconds_without_prompts >= _STREAMS_HEAD_START * self._costs.seconds(self._chunk):
             return True
-        if self._is_awaiting_company(now) and prompts[0].pending < self._chunk:
+        if self._company.is_expected(now) and prompts[0].pending < self._chunk:
             return False
         if not streams or self._streams_were_left_out:
             return not streams
