@@ -111,13 +111,25 @@ def step_sizes(rig, steps):
     return sizes
 
 
-@pytest.mark.parametrize(("two_tokens", "seed", "size"), [(0.015, None, 2), (0.03, None, 1), (0.03, 1, 2)])
-def test_streams_take_turns_where_a_step_each_is_cheaper_unless_seeded(device, rng, two_tokens, seed, size):
+@pytest.mark.parametrize(("two_tokens", "seed", "shared"), [(0.015, None, 34), (0.03, None, 2), (0.03, 1, 34)])
+def test_streams_take_turns_where_a_step_each_is_cheaper_unless_seeded(device, rng, two_tokens, seed, shared):
     rig = device({1: 0.01, 2: two_tokens, 64: 0.14})
     first, second = rig.submit([noise(rng, 5), noise(rng, 5)], 50, sampling=Sampling(seed=seed))
     rig.run(until=lambda: first.tokens and second.tokens)
-    assert step_sizes(rig, 20) == [size] * 20
-    assert abs(len(first.tokens) - len(second.tokens)) <= 1
+    assert step_sizes(rig, 34).count(2) == shared
+    assert abs(len(first.tokens) - len(second.tokens)) <= 2
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("lengths", [(10, 300), (10, 1000), (700, 40, 700)])
+def test_a_seeded_request_with_prompts_of_unequal_length_repeats_exactly(paths, rng, name, lengths):
+    rig, prompts = Rig(paths[name], cache_tokens=4096), [noise(rng, length) for length in lengths]
+    runs = []
+    for _ in range(2):
+        choices = rig.submit(prompts, 20, sampling=Sampling(seed=1), logprobs=0)
+        rig.run()
+        runs.append([choice.logprobs for choice in choices])
+    assert runs[0] == runs[1]
 
 
 def test_a_short_prompt_does_not_wait_in_one_step_with_a_far_longer_one(device, rng):

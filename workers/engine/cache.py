@@ -41,8 +41,7 @@ class PrefixCache:
         self.ids = context.sequences - 1  # the last is spare, for swapping two
         self._free_ids = list(reversed(range(self.ids)))
         self._free_cells = list(range(self.capacity))
-        # A free cell already counts the slot that will take it, so that a step need not touch these.
-        self._holders, self._busy_holders = np.ones((2, self.capacity), np.int16)
+        self._holders, self._busy_holders = np.zeros((2, self.capacity), np.int16)
 
     @property
     def free_tokens(self) -> int:
@@ -51,7 +50,7 @@ class PrefixCache:
     @property
     def busy_tokens(self) -> int:
         """How many cells eviction cannot free."""
-        return int(np.count_nonzero(self._busy_holders)) - len(self._free_cells)
+        return int(np.count_nonzero(self._busy_holders))
 
     def open(self, scope: Hashable) -> Slot:
         """The caller keeps the number of busy slots below the number of ids."""
@@ -133,7 +132,9 @@ class PrefixCache:
     def extend(self, slot: Slot, tokens: list[int]) -> None:
         """Record what a step has decoded."""
         for _ in tokens:
-            slot.cells.append(self._free_cells.pop())
+            cell = self._free_cells.pop()
+            self._holders[cell] = self._busy_holders[cell] = 1
+            slot.cells.append(cell)
         slot.tokens += tokens
 
     def truncate(self, slot: Slot, length: int) -> None:
@@ -142,9 +143,7 @@ class PrefixCache:
             cells = np.array(slot.cells[length:])
             self._holders[cells] -= 1
             self._busy_holders[cells] -= slot.busy
-            freed = cells[self._holders[cells] == 0]
-            self._holders[freed] = self._busy_holders[freed] = 1
-            self._free_cells += freed.tolist()
+            self._free_cells += cells[self._holders[cells] == 0].tolist()
             del slot.tokens[length:], slot.cells[length:]
 
     def _share(self, source: Slot, target: Slot, length: int) -> None:

@@ -76,7 +76,7 @@ class Drafter:
             if character != guess:
                 self._source = ""
                 self._misses += 1
-                self.resting_until = len(self._text) + min(self._misses // 2, _LONGEST_REST)
+                self._rest()
                 return
             self._place, self._matched = self._place + 1, min(self._matched + 1, _LONGEST_TRACKED)
             self._misses //= 2
@@ -93,8 +93,11 @@ class Drafter:
                         break
                     self._source, self._place, self._matched, self._rate = source, start + length, length, rate
         if not self._source:
-            self.resting_until = len(self._text) + min(self._misses // 2, _LONGEST_REST)
+            self._rest()
         return bool(self._source)
+
+    def _rest(self) -> None:
+        self.resting_until = len(self._text) + min(self._misses // 2, _LONGEST_REST)
 
 
 def _as_text(tokens: Sequence[int]) -> str:

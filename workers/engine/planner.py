@@ -18,6 +18,7 @@ _SHORT_RUN_TOKENS = 32  # forced tokens up to this many go with the streams rath
 _WORTH_WAITING_TOKENS = 8
 _MUCH_LONGER = 4
 _CLEARLY_DEARER = 1.1
+_TURNS_BETWEEN_TRIALS = 17  # so that a shared step is still measured; a prime, to skip no stream more than others
 
 
 class Planner:
@@ -49,6 +50,9 @@ class Planner:
             else:
                 longer.append(sequence)
         prompts = self._add_short_runs(feeds, longer) if longer else []
+        # A seeded request's choices start together, as they will on a repeat, when all its prompts are cached.
+        if unready := {sequence.request for sequence in prompts if sequence.is_seeded}:
+            feeds = [feed for feed in feeds if feed.sequence.request not in unready]
         size = sum(len(feed.tokens) for feed in feeds)
         prompts.sort(key=lambda sequence: self._rank(sequence, now))
         if prompts and self._is_turn_of_prompts(prompts, feeds, size, now):
@@ -74,7 +78,7 @@ class Planner:
         if any(len(feed.tokens) > 1 or feed.sequence.is_seeded for feed in streams):
             return streams
         self._turn += 1
-        return [streams[self._turn % len(streams)]]
+        return [streams[self._turn % len(streams)]] if self._turn % _TURNS_BETWEEN_TRIALS else streams
 
     def _add_short_runs(self, feeds: list[Feed], sequences: list[Sequence]) -> list[Sequence]:
         """Let each take what the cache has gained meanwhile. Returns those that still have a prompt to read."""

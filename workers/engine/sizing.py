@@ -10,7 +10,6 @@ _HOST_SHARE, _GPU_SHARE = 0.5, 0.9
 _GPU_WORKING_BYTES = 1 << 30
 _MOST_CACHE_TOKENS = 1 << 20
 _LEAST_CONTEXT = 512
-_FEWEST_IDS, _TOKENS_FOR_AN_ID = 64, 256
 
 
 def open_context(model: Model, plan: WorkerPlan) -> tuple[Context, int]:
@@ -38,10 +37,7 @@ def open_context(model: Model, plan: WorkerPlan) -> tuple[Context, int]:
         batch_tokens = min(1024 if plan.gpus else 512, cache_tokens)
         try:
             outputs = min(MAX_SEQUENCES, batch_tokens)
-            # llama.cpp spends time on every pair of ids in every step, so there are no more than are likely to be used.
-            useful = max(_FEWEST_IDS, 2 * settings.max_running, cache_tokens // _TOKENS_FOR_AN_ID)
-            ids = min(sequences, outputs, MAX_SEQUENCES if model.is_recurrent else useful)
-            return Context(model, cache_tokens, ids, batch_tokens, plan.threads, outputs), length
+            return Context(model, cache_tokens, min(sequences, outputs), batch_tokens, plan.threads, outputs), length
         except StartupError:
             if settings.cache_tokens or cache_tokens == length:
                 raise
