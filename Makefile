@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test test-clients lint bench
+.PHONY: serve test test-quick test-clients lint bench
 
 serve: .venv/has-server
 	$(BIN)/lastword serve $(MODEL) $(ARGS)
 
 test: .venv/has-test
 	$(BIN)/pytest $(ARGS)
+
+test-quick: .venv/has-test
+	$(BIN)/pytest tests/unit tests/engine tests/server $(ARGS)
 
 test-clients: .venv/has-test .venv/has-clients
 	$(BIN)/pytest tests/clients $(ARGS)

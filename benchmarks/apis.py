@@ -5,7 +5,7 @@ import statistics
 
 from benchmarks.client import in_parallel
 from benchmarks.rows import SAMPLED, prose
-from tests.harness import serving
+from tests.support.harness import serving
 from workers.settings import DEFAULT_MODEL
 
 _TOKENS = 48

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from tests.harness import sse_chunks
+from tests.support.harness import sse_chunks
 
 
 @dataclass

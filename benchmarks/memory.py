@@ -7,7 +7,7 @@ import psutil
 
 from benchmarks.client import Client
 from benchmarks.rows import SAMPLED, chat, prose, ticket_schema
-from tests.harness import serving
+from tests.support.harness import serving
 from workers.settings import DEFAULT_MODEL
 
 _BATCH = 500

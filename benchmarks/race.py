@@ -8,10 +8,10 @@ from pathlib import Path
 from app.hub import pull
 from benchmarks.client import Client
 from benchmarks.rows import ROWS, WORDS
-from tests.harness import LASTWORD, Refused, free_port, serving
-from tests.peers import llama_server, real_template
-from tests.puppet import Family, write_puppet
-from tests.random_models import Shape, write_random_model
+from tests.support.harness import LASTWORD, Refused, free_port, serving
+from tests.support.peers import llama_server, real_template
+from tests.support.puppet import Family, write_puppet
+from tests.support.random_models import Shape, write_random_model
 from workers.settings import DEFAULT_MODEL
 
 OURS = "lastword"

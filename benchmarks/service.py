@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from benchmarks.client import Client, in_parallel
 from benchmarks.rows import chat, prose
-from tests.harness import Refused, serving
-from tests.operating import Pending, log_line, wait_for_load
+from tests.support.harness import Refused, serving
+from tests.support.operating import Pending, log_line, wait_for_load
 from workers.settings import DEFAULT_MODEL
 
 _RUNNING, _QUEUED = 8, 4

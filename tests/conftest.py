@@ -2,12 +2,12 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.harness", "tests.wires")
+pytest.register_assert_rewrite("tests.support.harness", "tests.support.wires")
 
 from app.hub import pull
-from tests.cast import CHATML, SCRIPTS
-from tests.harness import serving
-from tests.puppet import write_puppet
+from tests.support.cast import CHATML, SCRIPTS
+from tests.support.harness import serving
+from tests.support.puppet import write_puppet
 from workers.settings import DEFAULT_MODEL
 
 settings.register_profile(

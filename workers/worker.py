@@ -13,9 +13,9 @@ from queue import Empty
 from workers.engine.embedder import Embedder
 from workers.engine.generator import Generator
 from workers.engine.llama import Model, supports_gpu
-from workers.engine.prompts import Prompts
 from workers.engine.sizing import open_context
 from workers.errors import StartupError
+from workers.intake.prompts import PromptEncoder
 from workers.logs import configure_logging
 from workers.messages import ModelFacts, Ready
 from workers.pool.queues import HEARTBEAT_SECONDS, QueueServer
@@ -40,7 +40,7 @@ def load_engine(plan: WorkerPlan) -> tuple[Generator | Embedder, ModelFacts]:
         raise StartupError(f"llama.cpp cannot use {', '.join(plan.gpus)}. Check the driver with nvidia-smi.")
     gpu_layers = (-1 if settings.gpu_layers is None else settings.gpu_layers) if plan.gpus else 0
     model = Model(plan.path, gpu_layers, report)
-    prompts = Prompts(model, settings)
+    prompts = PromptEncoder(model, settings)
     if model.pooling > 0:
         embedder = Embedder(model, prompts, plan)
         length = embedder.context_length
@@ -56,12 +56,12 @@ def load_engine(plan: WorkerPlan) -> tuple[Generator | Embedder, ModelFacts]:
 def serve(directory: RunDirectory, index: int, plan: WorkerPlan, restarts: int) -> None:
     engine, facts = load_engine(plan)
     address = directory.new_socket_path()
-    QueueServer(address, directory.authkey, engine.desk, engine.load).start()
+    QueueServer(address, directory.authkey, engine.intake, engine.load).start()
     gc.collect()
     gc.set_threshold(20_000)
     gc.freeze()  # the vocabulary is millions of objects that no collection needs to visit
     directory.publish(index, Ready(address, os.getpid(), restarts, facts))
-    arrivals, beat_at = engine.desk.arrivals, 0.0
+    arrivals, beat_at = engine.intake.arrivals, 0.0
     while True:
         with suppress(Empty):
             while engine.is_idle or not arrivals.empty():

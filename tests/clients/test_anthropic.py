@@ -3,8 +3,8 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import BaseModel
 
-from tests.cast import COUNT, THOUGHT, chat
-from tests.wires import MESSAGES_TOOLS, Messages, strictly
+from tests.support.cast import COUNT, THOUGHT, chat
+from tests.support.wires import MESSAGES_TOOLS, Messages, strictly
 
 
 class StrictMessages(Messages):

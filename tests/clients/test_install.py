@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from tests.cast import COUNT, chat
-from tests.harness import ROOT, serving
+from tests.support.cast import COUNT, chat
+from tests.support.harness import ROOT, serving
 
 
 def run(*command, cwd):

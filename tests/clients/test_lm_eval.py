@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-from tests.harness import clean_environment
+from tests.support.harness import clean_environment
 
 QUESTIONS = [
     {"text": "The capital of France is", "choices": ["Berlin", "Paris", "Madrid"], "answer": 1},

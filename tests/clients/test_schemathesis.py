@@ -4,7 +4,7 @@ from pathlib import Path
 
 from openapi_spec_validator import validate
 
-from tests.harness import serving
+from tests.support.harness import serving
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 

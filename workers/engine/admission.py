@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from workers.engine.cache import PrefixCache, common_length
-from workers.engine.request import Request
 from workers.engine.sequence import Sequence
+from workers.intake.generation import Request
 
 _HEADROOM_TOKENS = 32  # kept free for each running sequence, so that one just admitted is not preempted at once
 _PASSABLE_SHARE_OF_WAIT = 0.1
@@ -45,12 +45,12 @@ class Admission:
     def admit(self, now: float) -> Iterator[Sequence]:
         """Move waiting sequences to `running` while they fit. The caller may remove each as it is yielded."""
         while self._waiting:
-            shares = Counter(sequence.ticket.job.caller for sequence in self.running)
-            caller = min(self._waiting, key=lambda name: (-self._waiting[name][0].ticket.job.priority, shares[name]))
+            shares = Counter(sequence.state.job.caller for sequence in self.running)
+            caller = min(self._waiting, key=lambda name: (-self._waiting[name][0].state.job.priority, shares[name]))
             sequence = self._waiting[caller][0]
             if not self._fits(sequence):
                 victim = self._weakest(shares)
-                if _claim(victim, shares[victim.ticket.job.caller] - 1) < _claim(sequence, shares[caller]):
+                if _claim(victim, shares[victim.state.job.caller] - 1) < _claim(sequence, shares[caller]):
                     self._preempt(victim)
                     continue
                 if not (passer := self._passer(self._waiting[caller], now)):
@@ -59,7 +59,7 @@ class Admission:
             queue = self._waiting.pop(caller)
             queue.remove(sequence)
             request = sequence.request
-            if sequence.choice + 1 == request.choices_begun < request.choices and not sequence.ticket.closed:
+            if sequence.choice + 1 == request.choices_begun < request.choices and not sequence.state.closed:
                 # A request of many choices takes turns with those behind it, once it has half of what is running.
                 has_half = 2 * sum(other.request is request for other in self.running) >= len(self.running)
                 queue.insert(1 if has_half else 0, Sequence(request))
@@ -70,7 +70,7 @@ class Admission:
 
     def preempt_one(self) -> None:
         """The cache is full. What was computed stays cached for as long as there is room, and nothing is sent again."""
-        self._preempt(self._weakest(Counter(sequence.ticket.job.caller for sequence in self.running)))
+        self._preempt(self._weakest(Counter(sequence.state.job.caller for sequence in self.running)))
 
     def remove(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -80,7 +80,7 @@ class Admission:
 
     def _passer(self, queue: deque[Sequence], now: float) -> Sequence | None:
         """One that fits may pass one that does not, but only early in that one's wait, so that its room comes."""
-        job = queue[0].ticket.job
+        job = queue[0].state.job
         if now - job.arrived > _PASSABLE_SHARE_OF_WAIT * (job.start_by - job.arrived):
             return None
         shorter = (other for other in islice(queue, 1, _PASSERS_TRIED) if len(other.tokens) < len(queue[0].tokens) // 2)
@@ -92,7 +92,7 @@ class Admission:
             self._cache.forget_scope(request.scope)
 
     def _queue_of(self, request: Request) -> deque[Sequence]:
-        return self._waiting.setdefault(request.ticket.job.caller, deque())
+        return self._waiting.setdefault(request.state.job.caller, deque())
 
     def _preempt(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -101,7 +101,7 @@ class Admission:
         self.preemptions += 1
 
     def _weakest(self, shares: Counter[str]) -> Sequence:
-        return min(reversed(self.running), key=lambda sequence: _claim(sequence, shares[sequence.ticket.job.caller]))
+        return min(reversed(self.running), key=lambda sequence: _claim(sequence, shares[sequence.state.job.caller]))
 
     def _fits(self, sequence: Sequence) -> bool:
         if len(self.running) >= self.max_running:
@@ -145,4 +145,4 @@ class Admission:
 
 
 def _claim(sequence: Sequence, share: int) -> tuple[int, int]:
-    return sequence.ticket.job.priority, -share
+    return sequence.state.job.priority, -share

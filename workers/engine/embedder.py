@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from workers.engine.desk import Desk, Ticket
 from workers.engine.llama import Batch, Context, Floats, Model
-from workers.engine.prompts import Prompts, too_long
 from workers.errors import RequestError
+from workers.intake.intake import Intake, JobState
+from workers.intake.prompts import PromptEncoder, too_long
 from workers.messages import Detokenize, Embed, Load, Rerank, Tokenize, Tokens, Vectors
 from workers.settings import WorkerPlan
 from workers.text.uncased import UncasedWordPiece
@@ -25,7 +25,7 @@ _ARRIVALS_POLL_SECONDS = 0.001
 
 @dataclass(eq=False)
 class Inputs:
-    ticket: Ticket
+    state: JobState
     token_lists: list[list[int]]
     rows: dict[int, bytes] = field(default_factory=dict)
     taken: int = 0
@@ -39,9 +39,9 @@ Owners = list[tuple[Inputs, int]]  # for each sequence of a step, whose input it
 
 
 class Embedder:
-    def __init__(self, model: Model, prompts: Prompts, plan: WorkerPlan) -> None:
-        self.desk = Desk(self._prepare, self._look_up)
-        self.desk.free_places = _SEQUENCES
+    def __init__(self, model: Model, prompts: PromptEncoder, plan: WorkerPlan) -> None:
+        self.intake = Intake(self._prepare, self._look_up)
+        self.intake.free_places = _SEQUENCES
         declared = model.trained_context
         self.context_length = min(plan.settings.context_length or _DEFAULT_CONTEXT_CAP, declared)
         self._model, self._prompts, self._vocabulary = model, prompts, prompts.vocabulary
@@ -63,7 +63,7 @@ class Embedder:
         return not (self._queue or self._running)
 
     def load(self) -> Load:
-        return Load(running=self.desk.started, waiting=self.desk.waiting)
+        return Load(running=self.intake.started, waiting=self.intake.waiting)
 
     def add(self, inputs: Inputs) -> None:
         self._queue.append(inputs)
@@ -72,12 +72,12 @@ class Embedder:
         while self._idle_lanes and self._free_threads > 0 and self._queue:
             batch, owners = self._fill()
             if owners:
-                is_alone = len(owners) == 1 and not (self._running or self._queue or self.desk.waiting)
+                is_alone = len(owners) == 1 and not (self._running or self._queue or self.intake.waiting)
                 threads = self._free_threads if is_alone else self._free_threads // len(self._idle_lanes)
                 (lane := self._idle_lanes.pop()).set_threads(threads)
                 self._free_threads -= threads
                 self._running[self._executor.submit(lane.pool, batch)] = lane, threads, owners
-        self.desk.flush()
+        self.intake.flush()
         can_start_more = self._idle_lanes and self._free_threads
         for future in wait(self._running, _ARRIVALS_POLL_SECONDS if can_start_more else None, FIRST_COMPLETED).done:
             lane, threads, owners = self._running.pop(future)
@@ -85,28 +85,28 @@ class Embedder:
             self._free_threads += threads
             for sequence_id, (inputs, index) in enumerate(owners):
                 self._deliver(inputs, index, future.result()[sequence_id])
-        self.desk.flush()
+        self.intake.flush()
 
     def _deliver(self, inputs: Inputs, index: int, vector: Floats) -> None:
-        job = inputs.ticket.job
+        job = inputs.state.job
         if isinstance(job.task, Embed):
             vector = vector[: job.task.dimensions]
             vector /= np.linalg.norm(vector) or 1
         inputs.rows[index] = vector.astype("<f4").tobytes()
         if len(inputs.rows) == len(inputs.token_lists):
-            self.desk.send(inputs.ticket, Vectors(job.id, [row for _, row in sorted(inputs.rows.items())]))
-            self.desk.close(inputs.ticket)
+            self.intake.send(inputs.state, Vectors(job.id, [row for _, row in sorted(inputs.rows.items())]))
+            self.intake.close(inputs.state)
 
     def _fill(self) -> tuple[Batch, Owners]:
         """Jobs of the highest priority take turns, an input each, so that a large one holds up no small one."""
         batch, owners = Batch(), Owners()
         while self._queue and len(owners) < _SEQUENCES:
-            inputs = max(self._queue, key=lambda waiting: waiting.ticket.job.priority)
+            inputs = max(self._queue, key=lambda waiting: waiting.state.job.priority)
             tokens = inputs.token_lists[inputs.taken]
             if owners and len(batch.tokens) + len(tokens) > self._step_tokens:
                 break
             self._queue.remove(inputs)
-            if self.desk.start(inputs.ticket):
+            if self.intake.start(inputs.state):
                 batch.add(len(owners), 0, tokens, range(len(tokens)))
                 owners.append((inputs, inputs.taken))
                 inputs.taken += 1
@@ -114,8 +114,8 @@ class Embedder:
                     self._queue.append(inputs)
         return batch, owners
 
-    def _prepare(self, ticket: Ticket) -> Inputs:
-        task = ticket.job.task
+    def _prepare(self, state: JobState) -> Inputs:
+        task = state.job.task
         if isinstance(task, Rerank) and self._model.is_reranker:
             query = self._encode(task.query, "query")
             param, lists = "documents", (self._pair(task.query, query, document) for document in task.documents)
@@ -133,7 +133,7 @@ class Embedder:
             if not tokens:
                 raise RequestError(f"{param}[{index}]: the input is empty.", param)
             token_lists.append(tokens)
-        return Inputs(ticket, token_lists)
+        return Inputs(state, token_lists)
 
     def _look_up(self, job_id: int, task: Tokenize | Detokenize) -> Tokens:
         """A text's tokens are those that would be embedded, so that they can be sent in its place."""

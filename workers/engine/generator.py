@@ -5,14 +5,14 @@ import time
 from workers.engine.admission import Admission
 from workers.engine.cache import PrefixCache, Slot
 from workers.engine.costs import calibrate
-from workers.engine.desk import Desk
 from workers.engine.drafts import DraftLibrary
 from workers.engine.feed import Feed
 from workers.engine.llama import Batch, Context, Floats
 from workers.engine.planner import Planner
-from workers.engine.prompts import Prompts
-from workers.engine.request import Preparer, Request
 from workers.engine.sequence import Sequence, pick_in_groups
+from workers.intake.generation import Preparer, Request
+from workers.intake.intake import Intake
+from workers.intake.prompts import PromptEncoder
 from workers.messages import Load
 from workers.settings import ModelSettings
 
@@ -25,8 +25,8 @@ _ROOM_FOR_DRAFTS = 64  # kept free while there is anything to evict
 
 
 class Generator:
-    def __init__(self, context: Context, prompts: Prompts, settings: ModelSettings, context_length: int) -> None:
-        self.desk = Desk(Preparer(prompts, settings, context_length).prepare, prompts.look_up)
+    def __init__(self, context: Context, prompts: PromptEncoder, settings: ModelSettings, context_length: int) -> None:
+        self.intake = Intake(Preparer(prompts, settings, context_length).prepare, prompts.look_up)
         self._context, self._settings = context, settings
         self._costs = calibrate(context)
         self._cache = PrefixCache(context)
@@ -38,7 +38,7 @@ class Generator:
         self._drafted = self._accepted = self._steps = self._decoded = self._streams_sent_at_step = 0
         self._decode_seconds = 0.0
         self._streams_sent_at = self._waiting_checked_at = 0.0
-        self.desk.free_places = self._admission.max_running
+        self.intake.free_places = self._admission.max_running
 
     @property
     def is_idle(self) -> bool:
@@ -49,7 +49,7 @@ class Generator:
         cache, admission = self._cache, self._admission
         return Load(
             len(admission.running),
-            self.desk.waiting,
+            self.intake.waiting,
             cache.busy_tokens,
             cache.capacity - cache.free_tokens,
             admission.preemptions,
@@ -62,7 +62,7 @@ class Generator:
 
     def add(self, request: Request) -> None:
         self._admission.add(request)
-        self._planner.note_arrival(request.ticket.job.arrived, time.monotonic())
+        self._planner.note_arrival(request.state.job.arrived, time.monotonic())
 
     def step(self) -> None:
         now = time.monotonic()
@@ -71,7 +71,7 @@ class Generator:
             self._begin(sequence, now)
         feeds = self._plan(now)
         size = sum(len(feed.tokens) for feed in feeds)
-        self.desk.free_places = (
+        self.intake.free_places = (
             0 if self._admission.has_waiting else self._admission.max_running - len(self._admission.running)
         )
         # Sending comes just before the decode, which frees the GIL for the threads that carry the events.
@@ -79,14 +79,14 @@ class Generator:
         if feeds:
             self._decode(feeds, size)
             if self.is_idle:
-                self.desk.free_places = self._admission.max_running
-                self.desk.flush()
+                self.intake.free_places = self._admission.max_running
+                self.intake.flush()
         elif not self.is_idle:
             time.sleep(_PAUSE_SECONDS)
 
     def _drop_unwanted(self, now: float) -> None:
         def is_unwanted(sequence: Sequence) -> bool:
-            return sequence.ticket.closed or now > sequence.request.deadline
+            return sequence.state.closed or now > sequence.request.deadline
 
         unwanted = list(filter(is_unwanted, self._admission.running))
         for sequence in unwanted:
@@ -103,8 +103,8 @@ class Generator:
                     self._send_last(expired, now)
 
     def _start(self, request: Request) -> bool:
-        ids = tuple(seed.tokens for seed in request.seeds) if request.task.return_token_ids else ()
-        return self.desk.start(request.ticket, ids)
+        ids = tuple(prompt.tokens for prompt in request.prompts) if request.task.return_token_ids else ()
+        return self.intake.start(request.state, ids)
 
     def _begin(self, sequence: Sequence, now: float) -> None:
         request = sequence.request
@@ -118,7 +118,7 @@ class Generator:
         try:
             sequence.take_forced_tokens()
         except Exception as error:
-            self.desk.fail(sequence.ticket, error)
+            self.intake.fail(sequence.state, error)
         if sequence.is_done:
             self._finish(sequence, now)
         elif sequence.is_seeded:
@@ -162,7 +162,7 @@ class Generator:
             try:
                 self._absorb(feed, logits, picked.get(sequence, -1), now)
             except Exception as error:
-                self.desk.fail(sequence.ticket, error)
+                self.intake.fail(sequence.state, error)
             if feed.drafted:
                 self._discard_wrong_drafts(feed, snapshots.get(sequence))
             if sequence.checkpoints and len(sequence.slot.tokens) in sequence.checkpoints:
@@ -188,8 +188,8 @@ class Generator:
                 else:
                     sequence.advance(logits[row])
                 is_full = policy.tokens - sequence.sent_tokens >= _MOST_TOKENS_IN_A_CHUNK
-                if is_full and sequence.ticket.job.streamed and not policy.ending:
-                    self.desk.send(sequence.ticket, sequence.take_delta(now))
+                if is_full and sequence.state.job.streamed and not policy.ending:
+                    self.intake.send(sequence.state, sequence.take_delta(now))
 
     def _discard_wrong_drafts(self, feed: Feed, snapshot: Slot | None) -> None:
         slot, tokens = feed.sequence.slot, feed.sequence.tokens
@@ -216,10 +216,10 @@ class Generator:
 
     def _send_last(self, sequence: Sequence, now: float) -> None:
         request = sequence.request
-        self.desk.send(sequence.ticket, sequence.take_delta(now))
+        self.intake.send(sequence.state, sequence.take_delta(now))
         request.choices_ended += 1
         if request.choices_ended == request.choices:
-            self.desk.close(sequence.ticket)
+            self.intake.close(sequence.state)
             self._planner.note_departure(now)
 
     def _send_due(self, now: float, next_step_seconds: float) -> None:
@@ -229,8 +229,8 @@ class Generator:
             self._streams_sent_at, self._streams_sent_at_step = now, self._steps
         for sequence in self._admission.running:
             if sequence.policy.tokens > sequence.sent_tokens and not sequence.is_scoring:
-                is_streamed = sequence.ticket.job.streamed
+                is_streamed = sequence.state.job.streamed
                 is_due = streams_are_due if is_streamed else now - sequence.sent_at > _WHOLE_REPLY_INTERVAL
                 if is_due or not sequence.sent_tokens:
-                    self.desk.send(sequence.ticket, sequence.take_delta(now))
-        self.desk.flush()
+                    self.intake.send(sequence.state, sequence.take_delta(now))
+        self.intake.flush()

@@ -96,7 +96,7 @@ class Planner:
         return prompts
 
     def _rank(self, sequence: Sequence, now: float) -> tuple[int, float]:
-        job = sequence.ticket.job
+        job = sequence.state.job
         work = self._costs.seconds(self._batch_tokens) * sequence.pending / self._batch_tokens
         return -job.priority, work - _AGEING * (now - job.arrived)
 
@@ -108,7 +108,7 @@ class Planner:
             return False
         if not streams or self._streams_were_left_out:
             return not streams
-        if max(feed.sequence.ticket.job.priority for feed in streams) > prompts[0].ticket.job.priority:
+        if max(feed.sequence.state.job.priority for feed in streams) > prompts[0].state.job.priority:
             return False
         steps_left = sum(
             min(f.sequence.policy.budget - f.sequence.policy.tokens, _TYPICAL_REPLY_TOKENS) for f in streams

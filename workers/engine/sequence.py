@@ -4,8 +4,8 @@ from collections.abc import Hashable
 
 from workers.engine.cache import Slot
 from workers.engine.drafts import Drafter
-from workers.engine.request import Request
 from workers.engine.sampler import Floats, Sampler, logprob, pick_together
+from workers.intake.generation import Request
 from workers.messages import Delta, Kind, Logprob, Part
 from workers.policy import Policy
 from workers.text.parser import Parser
@@ -16,25 +16,25 @@ class Sequence:
 
     def __init__(self, request: Request) -> None:
         """Begin the request's next choice."""
-        self.request, self.ticket = request, request.ticket
+        self.request, self.state = request, request.state
         self.choice = request.choices_begun
         request.choices_begun += 1
         task = request.task
-        seed = request.seeds[self.choice // task.n]
-        self.tokens = list(seed.tokens)
-        self.prompt_length = len(seed.tokens)
-        self._constraint = seed.constraint.copy() if seed.constraint else None
+        prompt = request.prompts[self.choice // task.n]
+        self.tokens = list(prompt.tokens)
+        self.prompt_length = len(prompt.tokens)
+        self._constraint = prompt.constraint.copy() if prompt.constraint else None
         room = request.context_length - self.prompt_length
-        self.policy = Policy(request.limits, room, seed.lexicon, Parser(seed.expectation), self._constraint)
-        self.sampler = Sampler(task.sampling, self.choice % task.n, seed.tokens, request.table.suppressed)
+        self.policy = Policy(request.limits, room, prompt.lexicon, Parser(prompt.expectation), self._constraint)
+        self.sampler = Sampler(task.sampling, self.choice % task.n, prompt.tokens, request.table.suppressed)
         self.is_seeded = task.sampling.seed is not None
         self.drafter: Drafter | None = None
         self.checkpoints: set[int] = set()  # lengths at which a step must end, for the cache to keep the state
         self.promised_tokens = 0  # how much of its prompt another sequence is computing
         self.sent_tokens = 0
         self.sent_at = 0.0
-        self._alternatives, self._shown_pieces = task.logprobs, seed.lexicon.pieces
-        self._echo = [Part(Kind.TEXT, seed.echo)] if seed.echo else []
+        self._alternatives, self._shown_pieces = task.logprobs, prompt.lexicon.pieces
+        self._echo = [Part(Kind.TEXT, prompt.echo)] if prompt.echo else []
         self._logprobs: list[Logprob] = []
         self._cached_tokens = self._prompt_tokens_held = 0
         # Tokens up to here need no logits: all of the prompt, unless its logprobs are wanted.
@@ -113,7 +113,7 @@ class Sequence:
         policy = self.policy
         token_ids = self.tokens[self.prompt_length + self.sent_tokens :]
         delta = Delta(
-            self.ticket.job.id,
+            self.state.job.id,
             self.choice,
             self._echo + policy.take_parts(),
             token_ids,

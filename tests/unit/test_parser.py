@@ -1,0 +1,184 @@
+"""Models stray from their templates. The parser reads what is plainly meant, and returns the rest as text."""
+
+import pytest
+
+from tests.support.parsing import Turn, parse
+from workers.messages import Kind
+from workers.text.dialects import DIALECTS, detect
+from workers.text.parser import Expectation, Parser, Phase
+
+TYPES = {"city": "string", "days": "integer", "tags": "array", "hot": "boolean", "note": ["string", "null"]}
+TOOLS = {"weather": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "clock": {}}
+OSLO, CLOCK = ("weather", {"city": "Oslo"}), ("clock", {})
+ENVELOPE = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+HERMES = f"<tool_call>\n{ENVELOPE}\n</tool_call>"
+XML_CITY = "<function=weather>\n<parameter=city>\nOslo\n"
+QUOTE = '<|"|>'
+
+
+def read(dialect, text, by_model=True, **expected):
+    expectation = Expectation(detect("</think>", (), dialect), **{"phase": Phase.OPENING, "tools": TOOLS} | expected)
+    turn = parse([text], expectation, by_model)
+    assert parse(text, expectation, by_model) == turn
+    return turn
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text"),
+    [
+        ("hermes", '<tool_call>{"name":"weather","arguments":{"city":"Oslo"}}</tool_call>'),
+        (
+            "hermes",
+            '\n<tool_call> \n{\n  "name" : "weather",\n  "arguments": {\n "city": "Oslo"\n }\n}\n\n</tool_call>\n',
+        ),
+        ("hermes", f"<tool_call>\n{ENVELOPE}"),
+        ("hermes", f"<tool_call>\n{ENVELOPE[:-1]}\n</tool_call>"),
+        ("hermes", f"<tool_call>\n{ENVELOPE[:-2]}\n</tool_call>"),
+        ("hermes", f"<tool_call>\n{ENVELOPE}}}\n</tool_call>"),
+        ("hermes", f"<tool_call>\n```json\n{ENVELOPE}\n```\n</tool_call>"),
+        ("hermes", f"<tool_call>[{ENVELOPE}]</tool_call>"),
+        ("hermes", f"{HERMES}\n</tool_call>"),
+        ("hermes", "<tool_call>{'name': 'weather', 'arguments': {'city': 'Oslo',}}</tool_call>"),
+        ("hermes", '<tool_call>{"arguments": {"city": "Oslo"}, "name": "weather"}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": "{\\"city\\": \\"Oslo\\"}"}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "weather", "city": "Oslo"}</tool_call>'),
+        ("hermes", '<tool_call>{"type": "function", "name": "weather", "parameters": {city: "Oslo"}}</tool_call>'),
+        ("qwen-xml", f"{XML_CITY}</parameter>\n</function>\n</tool_call>"),
+        ("qwen-xml", f"<tool_call>\n{XML_CITY}</function>\n</tool_call>"),
+        ("qwen-xml", f"<tool_call>\n{XML_CITY}</function>"),
+        ("qwen-xml", f"<tool_call>\n{XML_CITY}</parameter>"),
+        ("qwen-xml", "<tool_call><function=weather><parameter=city>Oslo</parameter></function></tool_call>"),
+        ("qwen-xml", HERMES),
+        ("glm", "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</tool_call>"),
+        ("glm", '<tool_call>weather\n{"city": "Oslo"}\n</tool_call>'),
+        ("gemma4", f"<|tool_call>call:weather{{city:Oslo{QUOTE}}}<tool_call|>"),
+        ("gemma4", '<|tool_call>call:weather{city: "Oslo"}<tool_call|>'),
+        ("gemma4", "<|tool_call>call:weather{city:Oslo}"),
+        ("gpt-oss", '<|channel|>analysis to=functions.weather<|message|>{"city":"Oslo"}'),
+        ("gpt-oss", ' to=functions.weather<|channel|>commentary json<|message|>{"city":"Oslo"}'),
+        ("gpt-oss", '<|channel|>commentary to=functions.weather<|channel|>commentary<|message|>{"city":"Oslo"}'),
+        ("gpt-oss", '<|channel|>commentary to=functions.weather <|constrain|>json{"city":"Oslo"}'),
+        ("llama3", f"<|python_tag|>{ENVELOPE}"),
+        ("llama3", ENVELOPE + "}"),
+        ("llama3", '<function=weather>{"city": "Oslo"}</function>'),
+        ("mistral", '[TOOL_CALLS]weather{"city": "Oslo"}'),
+        ("mistral", f"[TOOL_CALLS] [{ENVELOPE}]"),
+        ("deepseek-v3.1", '<｜tool▁call▁begin｜>weather<｜tool▁sep｜>{"city": "Oslo"}<｜tool▁call▁end｜>'),
+        ("kimi-k2", '<|tool_call_begin|> weather:0 <|tool_call_argument_begin|> {"city": "Oslo"} <|tool_call_end|>'),
+    ],
+)
+def test_a_stray_call_is_read_as_meant(dialect, text):
+    assert read(dialect, text) == Turn(calls=[OSLO])
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text"),
+    [
+        ("hermes", ENVELOPE),
+        ("hermes", "Calls start with <tool_call> and end with </tool_call>."),
+        ("hermes", "It ends with <tool_call>"),
+        ("hermes", '<tool_call>{"arguments": {"city": "never named'),
+        ("hermes", '<tool_call>{"arguments": {"city": "' + "long " * 300 + '"}} but never named'),
+        ("hermes", "Models write <think> first and </think> later."),
+        ("hermes", "  indented, and a < b <\n\n"),
+        ("qwen-xml", "<function=unknown>\n</function>"),
+        ("qwen-xml", "Write <function=weather> to call it."),
+        ("glm", "Use <tool_call>...</tool_call>, or <tool_call> tags <b>here</b>, or <tool_call> alone"),
+        ("llama3", '{"name": "Alice", "parameters": {"age": 3}}'),
+        ("llama3", '{"name": "weather", "kind": "a plain record"}'),
+        ("mistral", "[TOOL_CALLS] marks a call"),
+        ("gpt-oss", "assistant to=me, with no header at all"),
+    ],
+)
+def test_what_is_no_call_comes_back_unchanged(dialect, text):
+    assert read(dialect, text) == Turn(text)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text", "turn"),
+    [
+        ("hermes", f"Before.\n{HERMES}\nAfter.", Turn("Before.\nAfter.", calls=[OSLO])),
+        ("hermes", f'<tool_call>{ENVELOPE}\n<tool_call>{{"name": "clock"}}', Turn(calls=[OSLO, CLOCK])),
+        ("hermes", f'<tool_call>[{ENVELOPE}, {{"name": "clock"}}]</tool_call>', Turn(calls=[OSLO, CLOCK])),
+        ("hermes", '<tool_call>{"name": "wether", "arguments": null}</tool_call>', Turn(calls=[("wether", {})])),
+        ("hermes", '<tool_call>{"name": "clock", "arguments": "now"}', Turn(calls=[("clock", {"arguments": "now"})])),
+        ("hermes", f"<think>So:\n{HERMES}", Turn(reasoning="So:", calls=[OSLO])),
+        ("hermes", f"<think>So\n{HERMES}\nthen\n{HERMES}\n</think>Ok", Turn("Ok", "So\nthen", [OSLO, OSLO])),
+        ("hermes", f"<think>Like {HERMES}</think>No.", Turn("No.", f"Like {HERMES}")),
+        ("hermes", "<think>\n1 < 2 </th\n</think>\n\n  Yes\n\nno", Turn("  Yes\n\nno", "1 < 2 </th")),
+        ("hermes", "<think>\nnever closed", Turn(reasoning="never closed")),
+        ("hermes", "</think>\n\nYes", Turn("Yes")),
+        ("glm-4.7", "<tool_call>clock", Turn(calls=[CLOCK])),
+        ("llama3", f'Sure.\n{ENVELOPE}; {{"name": "clock", "parameters": {{}}}}', Turn("Sure.", calls=[OSLO, CLOCK])),
+        ("gpt-oss", "<|channel|>analysis<|message|>Hm<|end|><|channel|>final<|message|>Yes", Turn("Yes", "Hm")),
+        ("gpt-oss", "<|channel|>analysis<|message|>Hm<|start|>assistant<|channel|>finalYes!", Turn("Yes!", "Hm")),
+        ("gpt-oss", "<|channel|>final" + " word" * 200, Turn(" word" * 200)),
+        ("gpt-oss", " to=functions.clock<|message|>{} Done.", Turn("Done.", calls=[CLOCK])),
+    ],
+)
+def test_text_and_reasoning_around_calls(dialect, text, turn):
+    assert read(dialect, text) == turn
+
+
+def xml(key, value):
+    return f"<tool_call>\n<function=weather>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text", "arguments"),
+    [
+        ("hermes", HERMES.replace("Oslo", "a</tool_call>\nb\\d"), {"city": "a</tool_call>\nb\\d"}),
+        (
+            "hermes",
+            HERMES.replace('"Oslo"', "[True, None, '\\x07\\U000e0001']"),
+            {"city": [True, None, "\a\U000e0001"]},
+        ),
+        ("qwen-xml", xml("city", "\n  indented\n"), {"city": "\n  indented\n"}),
+        ("qwen-xml", xml("city", "123"), {"city": "123"}),
+        ("qwen-xml", xml("city", "a</parameter> b</function>"), {"city": "a</parameter> b</function>"}),
+        ("qwen-xml", xml("days", " 3 "), {"days": 3}),
+        ("qwen-xml", xml("days", "a few"), {"days": "a few"}),
+        ("qwen-xml", xml("days", "NaN"), {"days": "NaN"}),
+        ("qwen-xml", xml("hot", "True"), {"hot": True}),
+        ("qwen-xml", xml("tags", "['a', False]"), {"tags": ["a", False]}),
+        ("qwen-xml", xml("note", "None"), {"note": None}),
+        ("qwen-xml", xml("note", "7"), {"note": "7"}),
+        ("qwen-xml", xml("undeclared", '{"a": 1}'), {"undeclared": {"a": 1}}),
+        ("qwen-xml", xml("city", "Oslo\n<parameter=days>\n3"), {"city": "Oslo", "days": 3}),
+        ("gemma4", f"<|tool_call>call:weather{{tags:[a{QUOTE},{QUOTE}b{QUOTE}]}}", {"tags": ["a", "b"]}),
+        ("gemma4", f"<|tool_call>call:weather{{city:Oslo, NO{QUOTE},days:3}}", {"city": "Oslo, NO", "days": 3}),
+        (
+            "deepseek-v3.2",
+            '<｜DSML｜invoke name="weather"><｜DSML｜parameter name="note" string="true">null</｜DSML｜parameter>',
+            {"note": "null"},
+        ),
+    ],
+)
+def test_values_are_exact_and_typed_by_the_schema(dialect, text, arguments):
+    assert read(dialect, text) == Turn(calls=[("weather", arguments)])
+
+
+def test_a_cut_off_call_stays_cut_off_and_shows_no_markup():
+    assert read("hermes", "Hi\n" + HERMES[:-18], by_model=False) == Turn("Hi", calls=[("weather", '{"city": "Os')])
+    assert read("hermes", 'Hi\n<tool_call>\n{"na', by_model=False) == Turn("Hi")
+    assert read("hermes", f"{HERMES}\n<tool_", by_model=False) == Turn(calls=[OSLO])
+    assert read("deepseek-v3.2", "Hi\n\n<｜DSML｜function", by_model=False) == Turn("Hi")
+    assert read("hermes", "Hi\n<tool_", by_model=False) == Turn("Hi\n<tool_")
+
+
+def test_a_block_that_the_prompt_opened_is_reasoning():
+    assert read("gemma4", "still going", phase=Phase.REASONING) == Turn(reasoning="still going")
+
+
+def test_without_tools_nothing_is_a_call():
+    assert read("hermes", HERMES, tools={}) == Turn(HERMES)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+def test_a_call_ends_at_its_last_character(dialect):
+    """Generation stops there when only one call is allowed."""
+    form = dialect.calls
+    text = form.write([("weather", form.spell(OSLO[1]))]).removesuffix(form.closer)
+    parser = Parser(Expectation(dialect, Phase.OPENING, tools=TOOLS))
+    assert Kind.CALL_END not in [part.kind for part in parser.feed(text[:-1])]
+    assert parser.feed(text[-1])[-1].kind is Kind.CALL_END

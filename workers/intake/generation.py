@@ -1,0 +1,142 @@
+"""Prepare a generating job: all the work that must not hold up a step, done on another thread."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from workers.errors import RequestError
+from workers.intake.intake import JobState
+from workers.intake.prompts import PromptEncoder, too_long
+from workers.messages import Chat, Generate, Limits, Prompt
+from workers.policy import Lexicon
+from workers.settings import ModelSettings
+from workers.text.constraint import Constraint, GrammarCompiler
+from workers.text.dialects import CHANNEL_REASONING
+from workers.text.grammar import Demand
+from workers.text.parser import Expectation, Phase
+from workers.text.vocabulary import TokenTable, TooLong
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    """What all choices of one prompt start from."""
+
+    tokens: list[int]
+    expectation: Expectation
+    lexicon: Lexicon
+    constraint: Constraint | None
+    echo: str
+
+
+@dataclass(eq=False)
+class Request:
+    state: JobState
+    task: Generate
+    limits: Limits  # the task's, with the model's defaults filled in
+    prompts: list[PreparedPrompt]
+    table: TokenTable
+    context_length: int
+    deadline: float
+    scope: Hashable  # only requests of one scope share cached tokens or drafts
+    choices_begun: int = 0
+    choices_ended: int = 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.tokens) for prompt in self.prompts)
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.task.n
+
+
+class Preparer:
+    def __init__(self, prompts: PromptEncoder, settings: ModelSettings, context_length: int) -> None:
+        self._prompts, self._settings, self._context_length = prompts, settings, context_length
+        vocabulary, dialect = prompts.vocabulary, prompts.dialect
+        table = vocabulary.table
+
+        def shown(markup: str) -> list[bytes]:
+            hidden = {token for token in table.control if not table.text(token) or table.text(token) not in markup}
+            return [b"" if token in hidden else piece for token, piece in enumerate(table.pieces)]
+
+        def single(marker: str) -> tuple[int, ...]:
+            return (vocabulary.markers[marker],) if marker in vocabulary.markers else ()
+
+        self._raw = Lexicon(shown(""), table.end)
+        self._raw_with_special = Lexicon(table.pieces, table.end)
+        self._chat = Lexicon(
+            pieces=shown(dialect.markup),
+            end_tokens=table.end | set(single(dialect.calls.end_of_turn)),
+            close_reasoning=tuple(
+                vocabulary.encode(dialect.reasoning.close, continues=True) if dialect.reasoning else ()
+            ),
+            reopen_reasoning=tuple(vocabulary.encode(CHANNEL_REASONING)[:1] if dialect.has_channels else ()),
+            open_call=single(dialect.calls.opener),
+        )
+        self._grammars = GrammarCompiler(vocabulary, self._chat.end_tokens)
+
+    def prepare(self, state: JobState) -> Request:
+        job, task, vocabulary = state.job, state.job.task, self._prompts.vocabulary
+        if not isinstance(task, Generate):
+            raise RequestError("model: this model generates text, and neither embeds nor reranks.", "model")
+        vocabulary.check(task.sampling.logit_bias, "logit_bias")
+        vocabulary.check(task.limits.stop_token_ids, "stop_token_ids")
+        limits = task.limits
+        if limits.thinking_budget_tokens is None:
+            limits = replace(limits, thinking_budget_tokens=self._settings.thinking_budget_tokens)
+        if limits.answer_reserve_tokens is None:
+            limits = replace(limits, answer_reserve_tokens=self._settings.answer_reserve_tokens)
+        return Request(
+            state,
+            task,
+            limits,
+            prompts=[self._prepare_prompt(task, prompt) for prompt in task.prompts],
+            table=vocabulary.table,
+            context_length=self._context_length,
+            deadline=job.deadline if limits.max_time is None else min(job.deadline, job.arrived + limits.max_time),
+            scope=(job.caller, task.cache_salt) if task.cache_prompt else job.id,
+        )
+
+    def _prepare_prompt(self, task: Generate, prompt: Prompt) -> PreparedPrompt:
+        param = "messages" if isinstance(prompt, Chat) else "prompt"
+        try:
+            encoded = self._prompts.encode(prompt, self._context_length, task.add_special_tokens)
+        except TooLong as over:
+            raise too_long(param, f"more than {over.args[0]}", self._context_length) from None
+        tokens = encoded.tokens
+        if not tokens:
+            raise RequestError(f"{param}: the prompt is empty, and this model needs a token to start from.", param)
+        if len(tokens) + (task.limits.max_tokens != 0) > self._context_length:
+            raise too_long(param, len(tokens), self._context_length)
+
+        if not isinstance(prompt, Chat):
+            lexicon = self._raw if task.skip_special_tokens else self._raw_with_special
+            constraint = self._grammars.compile(Demand(format=task.format), None) if task.format else None
+            echo = (
+                prompt
+                if isinstance(prompt, str)
+                else b"".join(lexicon.pieces[t] for t in tokens).decode(errors="replace")
+            )
+            return PreparedPrompt(tokens, Expectation(), lexicon, constraint, echo if task.echo else "")
+
+        dialect = self._prompts.dialect
+        tools = tuple(t for t in prompt.tools if prompt.tool_choice != "none" and prompt.named_tool in (None, t.name))
+        required = prompt.tool_choice == "required"
+        enforced = bool(task.format or required or any(t.strict or dialect.name == "generic" for t in tools))
+        demand = Demand(
+            encoded.phase, task.format, tools, required, task.limits.parallel_tool_calls and not prompt.named_tool
+        )
+        expectation = Expectation(
+            dialect,
+            encoded.phase,
+            encoded.after_marker,
+            tools={tool.name: tool.parameters for tool in tools},
+            enforced=enforced,
+            call_required=required,
+            calls_after_text=not task.format,
+            skips_space=self._prompts.vocabulary.adds_space and encoded.phase is Phase.OPENING and not task.format,
+        )
+        if not enforced:
+            return PreparedPrompt(tokens, expectation, self._chat, None, "")
+        constraint = self._grammars.compile(demand, dialect)
+        return PreparedPrompt(tokens, replace(expectation, tools=constraint.tools), self._chat, constraint, "")

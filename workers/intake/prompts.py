@@ -1,0 +1,89 @@
+"""Turn what a caller sent into a model's tokens, and back."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import TemplateError
+
+from workers.engine.llama import Model
+from workers.errors import RequestError, StartupError
+from workers.messages import Chat, Detokenize, Prompt, Tokenize, Tokens
+from workers.pool.hardware import schedule_this_thread
+from workers.settings import ModelSettings
+from workers.text import dialects
+from workers.text.parser import Phase
+from workers.text.template import ChatTemplate
+from workers.text.vocabulary import TooLong, Vocabulary
+
+_MOST_TOKENS_LOOKED_UP = 1 << 20
+_BULK_CHARS = 16_000
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: list[int]
+    phase: Phase = Phase.ANSWER
+    after_marker: bool = False
+
+
+class PromptEncoder:
+    def __init__(self, model: Model, settings: ModelSettings) -> None:
+        table = model.token_table()
+        source = (
+            Path(settings.chat_template).read_text("utf-8-sig") if settings.chat_template else model.chat_template()
+        )
+        tool_source = "" if settings.chat_template else model.chat_template("tool_use")
+        self.dialect = dialects.detect(source + tool_source, table.special, settings.dialect, settings.reasoning)
+        self.vocabulary = Vocabulary(table, _yielding(model.tokenize), source + tool_source + self.dialect.markup)
+        try:
+            self._template = ChatTemplate(source, self.dialect, self.vocabulary, tool_source) if source else None
+        except TemplateError as error:
+            raise StartupError(f"The chat template does not compile ({error}). Give one with chat_template.") from None
+        effort = {"reasoning_effort": settings.reasoning_effort} if settings.reasoning_effort else {}
+        self._defaults = effort | (settings.chat_template_kwargs or {})
+
+    def encode(self, prompt: Prompt, most_tokens: int, add_special_tokens: bool = True) -> Encoded:
+        """Counting goes on well past `most_tokens`, so that a refusal can say by how much the prompt is over."""
+        if isinstance(prompt, tuple):
+            self.vocabulary.check(prompt, "prompt")
+            return Encoded(list(prompt))
+        if isinstance(prompt, str):
+            return Encoded(self._encode_text(prompt, most_tokens, add_special_tokens))
+        if self._template is None:
+            message = "messages: this model has no chat template. Use /v1/completions, or set chat_template."
+            raise RequestError(message, "messages")
+        rendered = self._template.render(prompt, self._defaults)
+        tokens = self._encode_text(rendered.text, most_tokens, add_special_tokens)
+        return Encoded(tokens, rendered.phase, rendered.after_marker)
+
+    def look_up(self, job_id: int, task: Tokenize | Detokenize) -> Tokens:
+        if isinstance(task, Detokenize):
+            self.vocabulary.check(task.tokens, "tokens")
+            ids = list(task.tokens)
+        else:
+            try:
+                ids = self.encode(task.prompt, _MOST_TOKENS_LOOKED_UP // 4, task.add_special_tokens).tokens
+            except TooLong:
+                message = f"The text has more than {_MOST_TOKENS_LOOKED_UP} tokens."
+                raise RequestError(message, "messages" if isinstance(task.prompt, Chat) else "prompt") from None
+        pieces = self.vocabulary.table.pieces
+        return Tokens(job_id, ids, [pieces[token] for token in ids])
+
+    def _encode_text(self, text: str, most_tokens: int, add_special_tokens: bool) -> list[int]:
+        tokens = self.vocabulary.encode(text, 4 * most_tokens)
+        prefix = list(self.vocabulary.table.prefix)
+        return prefix + tokens if add_special_tokens and tokens[: len(prefix)] != prefix else tokens
+
+
+def _yielding(tokenize: Callable[[str], list[int]]) -> Callable[[str], list[int]]:
+    """Long texts take turns on one thread of low priority, which leaves the engine its cores."""
+    bulk = ThreadPoolExecutor(1, "bulk", schedule_this_thread, (os.SCHED_IDLE,))
+    return lambda text: tokenize(text) if len(text) < _BULK_CHARS else bulk.submit(tokenize, text).result()
+
+
+def too_long(param: str, count: int | str, context_length: int) -> RequestError:
+    message = f"{param}: the input has {count} tokens, and this model's maximum context length is {context_length}"
+    return RequestError(f"{message} tokens. Shorten the input.", param, "context_length_exceeded")
