@@ -184,6 +184,8 @@ def _assemble(exchange: Exchange, wire: Wire, stream: bool) -> Iterator[bytes]:
                     between_tokens.observe((now - choice.heard_at) / len(event.token_ids))
                 changes = choice.absorb(event)
                 choice.heard_at = now
+                for name in ("prefill_seconds", "preempted_seconds"):
+                    exchange.notes[name] = max(exchange.notes.get(name, 0), round(getattr(event, name), 4))
                 exchange.completion_tokens = reply.completion_tokens = reply.completion_tokens + len(event.token_ids)
                 if stream:
                     frames += wire.frames(choice, changes, event)

@@ -100,6 +100,7 @@ class Exchange:
                 events.append(inbox.get_nowait())
             if type(first := events[0]) is Started:
                 self.prompt_tokens = first.prompt_tokens
+                self.notes["prepare_seconds"] = round(first.prepare_seconds, 4)
                 self.notes["queue_seconds"] = round(waited := time.monotonic() - self.arrived, 4)
                 metrics.QUEUE_TIME.labels(self.model).observe(waited)
             if type(last := events[-1]) is Failed:

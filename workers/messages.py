@@ -208,10 +208,11 @@ class Started(NamedTuple):
     job_id: int
     prompt_tokens: int
     prompt_token_ids: tuple[list[int], ...] = ()  # for each prompt, on request
+    prepare_seconds: float = 0.0  # rendering, tokenizing and compiling grammars
 
 
 class Delta(NamedTuple):
-    """What one choice has added since its last Delta. The two counts are running totals."""
+    """What one choice has added since its last Delta. The counts and the seconds are running totals."""
 
     job_id: int
     choice: int
@@ -221,6 +222,8 @@ class Delta(NamedTuple):
     reasoning_tokens: int
     cached_tokens: int
     ending: Ending | None
+    prefill_seconds: float = 0.0
+    preempted_seconds: float = 0.0
 
 
 class Tokens(NamedTuple):
