@@ -5,6 +5,14 @@ class ModelError(Exception):
     """One paragraph that says what is wrong and what to do. It needs no traceback."""
 
 
+class NotAModel(ModelError):
+    """A file that only works beside a model: a draft head, an MTP head or a projector."""
+
+
+class Unreachable(ModelError):
+    """Hugging Face gave no answer."""
+
+
 class Unconvertible(ModelError):
     def __init__(self, reason: str) -> None:
         super().__init__(

@@ -13,7 +13,7 @@ from app.hub import ggufs
 from app.hub.cache import cache_folder, drafting
 from app.hub.checkpoint import DESCRIPTION_FILES, Checkpoint
 from app.hub.convert import convert
-from app.hub.errors import ModelError, Unconvertible
+from app.hub.errors import ModelError, Unconvertible, Unreachable
 
 # The client lets its HTTP library's errors through, and which library that is depends on its version.
 TransportError: type[Exception] = errors.HTTPError  # type: ignore[attr-defined]
@@ -29,27 +29,49 @@ class Repo:
     revision: str
 
     def pull(self) -> Path:
-        # The Hub's own cache will not do as the record: without the listing it cannot say which file is the default.
-        with suppress(OSError, ModelError):
-            return ggufs.first_part(Path(self._record().read_text()))
-        with self._explained():
-            info = HfApi().model_info(self.id, revision=self.revision, timeout=LISTING_TIMEOUT_S)
-        commit = info.sha or self.revision
-        path = self._fetch(commit, [file.rfilename for file in info.siblings or []])
+        remembered = self._remembered()
+        if remembered and self._may_be_model(remembered):
+            with suppress(OSError, ModelError):
+                return ggufs.first_part(remembered)
+        try:
+            path = self._fetch()
+        except Unreachable:
+            if not (remembered and (mended := self._downloaded_beside(remembered))):
+                raise
+            path = mended
         self._remember(path)
         if not self.quant:  # the default starts offline under its own name too
             replace(self, quant=ggufs.quant_of(path.name))._remember(path)
         return path
 
-    def _fetch(self, commit: str, names: list[str]) -> Path:
+    def _may_be_model(self, path: Path) -> bool:
+        snapshot = _snapshot_of(path)
+        return not snapshot or bool(ggufs.models([str(path.relative_to(snapshot))], self.id))
+
+    def _downloaded_beside(self, path: Path) -> Path | None:
+        """Without the listing, a record that is wrong can still be mended from the same commit's files on disk."""
+        if snapshot := _snapshot_of(path):
+            names = [str(file.relative_to(snapshot)) for file in snapshot.rglob("*")]
+            with suppress(ModelError):
+                return ggufs.pick(names, self.quant, self.id, snapshot.joinpath)
+        return None
+
+    def _fetch(self) -> Path:
+        with self._explained():
+            info = HfApi().model_info(self.id, revision=self.revision, timeout=LISTING_TIMEOUT_S)
+        commit, names = info.sha or self.revision, [file.rfilename for file in info.siblings or []]
         download = partial(self._download, commit)
-        if models := ggufs.models(names):
-            parts = ggufs.parts(ggufs.choose(models, self.quant, self.id))
-            if missing := [part for part in parts if part not in names]:
+
+        def download_parts(name: str) -> Path:
+            if missing := [part for part in ggufs.parts(name) if part not in names]:
                 raise ModelError(f"{self.id} lacks {missing[0]}, part of a split model. Name another quantization.")
-            first, *_ = map(download, parts)
-            return ggufs.first_part(first)
-        if "config.json" not in names or not any(name.endswith(".safetensors") for name in names):
+            first, *_ = map(download, ggufs.parts(name))
+            return first
+
+        has_weights = "config.json" in names and any(name.endswith(".safetensors") for name in names)
+        if ggufs.models(names, self.id) or (not has_weights and any(map(ggufs.is_named_gguf, names))):
+            return ggufs.pick(names, self.quant, self.id, download_parts)
+        if not has_weights:
             raise Unconvertible(f"{self.id} has neither GGUF files nor config.json with safetensors weights")
         files = {name: download(name) for name in DESCRIPTION_FILES if name in names}
         checkpoint = Checkpoint(files["config.json"].parent, download)
@@ -64,6 +86,12 @@ class Repo:
     def _record(self) -> Path:
         choice = hashlib.sha256(f"{self.quant}@{self.revision}".encode()).hexdigest()[:16]
         return cache_folder() / "pulled" / self.id / choice
+
+    def _remembered(self) -> Path | None:
+        """The Hub's own cache will not do as the record: without the listing it cannot say which is the default."""
+        with suppress(OSError):
+            return Path(self._record().read_text())
+        return None
 
     def _remember(self, path: Path) -> None:
         with drafting(self._record()) as draft:
@@ -90,7 +118,12 @@ class Repo:
                 f"Check the name, or try again later; if the repo needs an account, {SIGN_IN}."
             ) from error
         except (TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
-            raise ModelError(
-                f"Cannot reach Hugging Face, and {self.id} has not been pulled before ({type(error).__name__}). "
+            raise Unreachable(
+                f"Cannot reach Hugging Face, and the model of {self.id} is not on disk ({type(error).__name__}). "
                 "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or name a GGUF file that is on disk."
             ) from error
+
+
+def _snapshot_of(path: Path) -> Path | None:
+    """The folder of a download's commit in the Hub's cache. A converted model has none."""
+    return next((folder for folder in path.parents if folder.parent.parent.name.startswith("models--")), None)

@@ -47,8 +47,8 @@ def _from_folder(folder: Path) -> Path:
     if (folder / "config.json").is_file() and any(folder.glob("*.safetensors")):
         name = folder.resolve().name
         return convert(Checkpoint(folder, folder.joinpath), name, key=f"local/{_fingerprint(folder)}")
-    if models := ggufs.models(file.name for file in folder.iterdir()):
-        return ggufs.first_part(folder / ggufs.choose(models, "", str(folder)))
+    if names := [file.name for file in folder.iterdir() if ggufs.is_named_gguf(file.name)]:
+        return ggufs.pick(names, "", str(folder), folder.joinpath)
     raise ModelError(f"{folder} holds neither a GGUF file nor config.json with safetensors weights.")
 
 

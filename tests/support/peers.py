@@ -3,7 +3,9 @@
 They are fetched into the user's cache once, and never into the repository.
 """
 
+import ast
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -40,6 +42,26 @@ def real_template(name):
 def real_vocabulary(name):
     """A GGUF with a tokenizer and no weights."""
     return llama_source() / "models" / f"ggml-vocab-{name}.gguf"
+
+
+def model_listings():
+    """The repos that llama.cpp tests its own choice of file on: name, files, and its plans.
+
+    A plan is a tag, the file taken for the model, its number of parts, and then each accessory's file.
+    """
+    source = re.sub(r"//.*", "", (llama_source() / "tests/test-model-resolution.cpp").read_text())
+
+    def values(initializer):
+        return ast.literal_eval(initializer.translate(str.maketrans("{}", "[]")))
+
+    def spelt_out(name, count=0):
+        return [f"{name}-{part:05}-of-{count:05}.gguf" for part in range(1, count + 1)] or [name]
+
+    for repo, files, plans, _ in values(re.search(r"real_repos\[\] = (\{.*?\n\});", source, re.DOTALL)[1]):
+        yield repo, [name for file in files for name in spelt_out(*file)], plans
+    for layout, files in re.findall(r"const std::vector<std::string> (\w+) = (\{.*?\});", source, re.DOTALL):
+        cases = re.findall(rf'", {layout}, "test/repo:?(\w*)", "", \w+, \w+,\s+"(.*?)"', source)
+        yield f"test/{layout}", values(files), [[tag, model, 1] for tag, model in cases]
 
 
 def llama_server():

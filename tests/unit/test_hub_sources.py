@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from app.hub import ModelError, pull
-from tests.support.hub_fakes import commit_of, llama_files, running_hub, write_files
+from tests.support.hub_fakes import commit_of, llama_files, write_files
 
 SPLIT = [f"Q6_K/m-Q6_K-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
 NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m.q4_k.gguf", "m-Q8_0.gguf", "m-BF16.gguf", "m-imatrix-IQ4_XS.gguf"]
@@ -20,24 +20,11 @@ def ggufs(*names):
 
 
 @pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    with running_hub() as hub:
-        hub.repos["acme/m"] = {
-            "main": ggufs(*NAMES, *SPLIT, "mmproj-F16.gguf", "imatrix.gguf"),
-            "v1": ggufs("old-Q2_K.gguf", "old-Q8_0.gguf"),
-        }
-        settings = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hf", "XDG_CACHE_HOME": tmp_path / "cache"}
-        for name, value in settings.items():
-            monkeypatch.setenv(name, str(value))
-        # The client read the environment when it was imported.
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        monkeypatch.chdir(tmp_path)
-        yield hub
+def repo(hub):
+    hub.repos["acme/m"] = {
+        "main": ggufs(*NAMES, *SPLIT, "mmproj-F16.gguf", "imatrix.gguf"),
+        "v1": ggufs("old-Q2_K.gguf", "old-Q8_0.gguf"),
+    }
 
 
 def test_a_file_keeps_the_name_of_its_link(tmp_path):
