@@ -1,6 +1,8 @@
 # The first run of any target makes .venv and compiles llama.cpp, which takes a few minutes.
 PYTHON ?= python3
 BIN := .venv/bin
+# With an NVIDIA GPU and the CUDA toolkit, that one compile is for the GPU.
+CMAKE_ARGS ?= $(shell command -v nvcc >/dev/null && nvidia-smi -L >/dev/null 2>&1 && echo -DGGML_CUDA=on)
 
 .PHONY: serve test test-quick test-clients lint bench
 
@@ -28,8 +30,9 @@ bench: .venv/has-test .venv/has-bench
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# pip's cache may hold a llama.cpp that was compiled with other options.
 .venv/has-server: setup.cfg | $(BIN)/python
-	$(BIN)/pip install -e .
+	CMAKE_ARGS='$(CMAKE_ARGS)' $(BIN)/pip install $(if $(CMAKE_ARGS),--no-cache-dir) -e .
 	touch $@
 
 .venv/has-%: setup.cfg .venv/has-server

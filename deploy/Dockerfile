@@ -9,6 +9,10 @@ FROM ubuntu:24.04 AS cpu-runtime
 FROM nvidia/cuda:12.8.1-devel-ubuntu24.04 AS cuda-tools
 # The driver's library is absent until the container runs.
 ENV DEVICE_OPTIONS="-DGGML_CUDA=ON -DCMAKE_EXE_LINKER_FLAGS=-Wl,--allow-shlib-undefined"
+# llama.cpp's default list, with native code added for the A100 (80) and the H100 (90). A GPU that has only
+# virtual code compiles it when a worker first starts.
+ARG CUDA_ARCHITECTURES="50-virtual;61-virtual;70-virtual;75-virtual;80;86-real;89-real;90;120a-real"
+ENV DEVICE_OPTIONS="${DEVICE_OPTIONS} -DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}"
 FROM nvidia/cuda:12.8.1-runtime-ubuntu24.04 AS cuda-runtime
 
 # hadolint ignore=DL3006
