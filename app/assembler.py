@@ -17,11 +17,10 @@ from flask import Response
 from app import metrics
 from app.exchange import Exchange, current_exchange
 from workers.errors import RequestError
-from workers.messages import Chat, Delta, Ending, Generate, Json, Kind, Logprob, Started
+from workers.messages import Delta, Ending, Generate, Json, Kind, Logprob, Started
 
 _KEEPALIVE = b": keep-alive\n\n"
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_AFFINITY_CHARS = 4096
 
 
 @dataclass(eq=False)
@@ -144,7 +143,7 @@ def json_response(body: object, status: int = 200) -> Response:
 
 def generate(model: str | None, task: Generate, wire: Wire, stream: bool) -> Response:
     exchange = current_exchange()
-    exchange.submit(model, task, stream, _affinity(task))
+    exchange.submit(model, task, stream)
     wire.reply = Reply(task, exchange.model, [Choice(index) for index in range(task.n * len(task.prompts))])
     writes = _assemble(exchange, wire, stream)
     # Nothing is sent before the first token, so that a refusal or an early failure has a real status.
@@ -210,12 +209,3 @@ def _conclude(exchange: Exchange, reply: Reply) -> None:
         metrics.ENDINGS.labels(reply.model, ending.cause).inc()
         if choice.reasoning_tokens and all(block.kind is Kind.REASONING for block in choice.blocks):
             metrics.REASONING_ONLY.labels(reply.model).inc()
-
-
-def _affinity(task: Generate) -> bytes:
-    """What stays the same as a conversation grows: its messages up to the first user's, or a prompt's beginning."""
-    prompt = task.prompts[0]
-    if not isinstance(prompt, Chat):
-        return repr(prompt[: _AFFINITY_CHARS // 16]).encode()
-    first_user = next((i for i, message in enumerate(prompt.messages) if message.role == "user"), 0)
-    return "".join(message.content[:_AFFINITY_CHARS] for message in prompt.messages[: first_user + 1]).encode()

@@ -57,7 +57,7 @@ class Exchange:
             raise unavailable("The server has as many requests open as it can hold.", "too_many_open_requests")
         self._cleanup.callback(self.service.places.release)
 
-    def submit(self, model: str | None, task: Task, streamed: bool = False, affinity: bytes = b"") -> None:
+    def submit(self, model: str | None, task: Task, streamed: bool = False) -> None:
         service, settings = self.service, self.service.settings
         self.model = service.resolve_model(model)
         deadline = self.arrived + settings.request_timeout
@@ -72,7 +72,7 @@ class Exchange:
             self.key.priority,
             streamed,
         )
-        call = self._call = Call(job, self.model, affinity or job.id.to_bytes(16))
+        call = self._call = Call(job, self.model)
         left = Failed(job.id, RequestError("The client left.", code="client_left", status=CLIENT_LEFT))
 
         def on_disconnect() -> None:

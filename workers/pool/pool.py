@@ -5,19 +5,18 @@ import os
 import subprocess
 import threading
 import time
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from workers.errors import RequestError, interrupted, shutting_down, unavailable
-from workers.messages import Cancel, Chat, Event, Failed, Generate, Job, QueueBounds, Started, Withdraw
+from workers.messages import Cancel, Event, Failed, Job, QueueBounds, Started, Withdraw
 from workers.pool.link import Link
+from workers.pool.routing import choose_replica
 from workers.pool.run_directory import RunDirectory
 from workers.pool.supervisor import elect
 
 _TICK_SECONDS = 0.1
-_AFFINITY_SLACK_JOBS = 2
 
 
 @dataclass(eq=False)
@@ -26,18 +25,11 @@ class Call:
 
     job: Job
     model: str
-    affinity: bytes  # calls with the same value go to the same replica, while it is not much busier than the rest
     inbox: SimpleQueue[Event] = field(default_factory=SimpleQueue)
     link: Link | None = None
     started: bool = False
     has_moved: bool = False
     full_links: list[Link] = field(default_factory=list)
-
-    @property
-    def has_history(self) -> bool:
-        task = self.job.task
-        prompt = task.prompts[0] if isinstance(task, Generate) else None
-        return isinstance(prompt, Chat) and any(message.role == "assistant" for message in prompt.messages)
 
 
 class Pool:
@@ -86,13 +78,8 @@ class Pool:
         links = [k for k in self.links if k.plan.name == call.model and k.is_responsive and k not in call.full_links]
         call.link = None
         if links:
-            jobs = {link: link.jobs for link in links}  # read once, as other threads change them
-            least = min(jobs.values())
-            # Only a conversation's cache is worth more than a replica that has nothing to do.
-            slack = _AFFINITY_SLACK_JOBS if least or call.has_history else 0
-            fair = [link for link in links if jobs[link] <= least * 1.25 + slack]
-            # Rendezvous hashing: every HTTP process agrees, and losing a replica moves only its own conversations.
-            call.link = max(fair, key=lambda link: hash((zlib.crc32(call.affinity), link.plan.replica)))
+            replica = choose_replica(call.job, {link.plan.replica: link.jobs for link in links})
+            call.link = next(link for link in links if link.plan.replica == replica)
             call.link.send(call.job)
         return call.link is not None
 
