@@ -3,7 +3,6 @@
 Both modes take the same events through the same fold, so a joined stream equals the whole reply.
 """
 
-import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -11,16 +10,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import orjson
 from flask import Response
 
-from app import metrics
-from app.exchange import Exchange, current_exchange
+from app import metrics, reply_size
+from app.context import RequestContext, current_context
+from app.json_output import json_response
+from app.request_log import RequestLog
 from workers.errors import RequestError
-from workers.messages import Delta, Ending, Generate, Json, Kind, Logprob, Started
+from workers.messages import Delta, Ending, Generate, Json, Kind, Started
+from workers.pool.handle import JobHandle
 
 _KEEPALIVE = b": keep-alive\n\n"
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_WRITE_BYTES = 1 << 16  # so that a reader who lags is not caught up with one huge copy
 
 
 @dataclass(eq=False)
@@ -51,7 +53,6 @@ class Choice:
     index: int
     blocks: list[Block] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
     reasoning_tokens: int = 0
     cached_tokens: int = 0
     ending: Ending | None = None
@@ -68,7 +69,6 @@ class Choice:
     def absorb(self, delta: Delta) -> list[Change]:
         self.deltas += 1
         self.token_ids += delta.token_ids
-        self.logprobs += delta.logprobs
         self.reasoning_tokens, self.cached_tokens, self.ending = (
             delta.reasoning_tokens,
             delta.cached_tokens,
@@ -116,6 +116,10 @@ class Wire(ABC):
 
     reply: Reply  # set before any method is called
 
+    def absorb_logprobs(self, choice: Choice, delta: Delta) -> None:
+        """Keep them, in this API's spelling, for the next frames or the whole reply. No one else does."""
+        raise NotImplementedError
+
     @abstractmethod
     def whole(self) -> Json: ...
 
@@ -130,80 +134,91 @@ class Wire(ABC):
     def error_frames(self, error: RequestError) -> Iterable[bytes]: ...
 
 
-def sse(data: Json, event: str = "") -> bytes:
-    encoded = orjson.dumps(data)
-    if not encoded.isascii():  # some clients split lines at U+2028 or U+0085, or read Latin-1
-        encoded = json.dumps(data, separators=(",", ":")).encode()
-    return b"event: %s\ndata: %s\n\n" % (event.encode(), encoded) if event else b"data: %s\n\n" % encoded
-
-
-def json_response(body: object, status: int = 200) -> Response:
-    return Response(orjson.dumps(body), status, content_type="application/json")
-
-
 def generate(model: str | None, task: Generate, wire: Wire, stream: bool) -> Response:
-    exchange = current_exchange()
-    exchange.submit(model, task, stream)
-    wire.reply = Reply(task, exchange.model, [Choice(index) for index in range(task.n * len(task.prompts))])
-    writes = _assemble(exchange, wire, stream)
+    context = current_context()
+    service = context.service
+    if task.logprobs is not None or task.return_token_ids or task.echo:
+        reply_size.check_before_start(task, service.facts(service.resolve_model(model)).context_length)
+    handle = context.submit(model, task, stream)
+    wire.reply = Reply(task, handle.model, [Choice(index) for index in range(task.n * len(task.prompts))])
+    writes = _assemble(context, handle, wire, stream)
     # Nothing is sent before the first token, so that a refusal or an early failure has a real status.
     first = next(writes)
     if not stream:
-        return Response(first, content_type="application/json")
-    return Response(_stream(exchange, wire, first, writes), content_type="text/event-stream", headers=_STREAM_HEADERS)
+        return json_response(wire.whole())
+    return Response(_stream(context, wire, first, writes), content_type="text/event-stream", headers=_STREAM_HEADERS)
 
 
-def _stream(exchange: Exchange, wire: Wire, first: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
+def _stream(context: RequestContext, wire: Wire, first: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
     yield first
     try:
         yield from rest
     except RequestError as error:
-        exchange.error = error
-        exchange.release()
-        yield b"".join(wire.error_frames(error))
+        context.log.error, last = error, b"".join(wire.error_frames(error))
+        context.before_last_write(len(last))
+        yield last
 
 
-def _assemble(exchange: Exchange, wire: Wire, stream: bool) -> Iterator[bytes]:
-    """Yields what to write: for a stream, whatever has gathered each time; otherwise the whole body, once."""
-    reply = wire.reply
+def _assemble(context: RequestContext, handle: JobHandle, wire: Wire, stream: bool) -> Iterator[bytes]:
+    """Yields what a stream writes, which is whatever has gathered each time. For a whole reply it yields at the end."""
+    reply, keepalive = wire.reply, context.service.settings.keepalive_interval
     unfinished, written_at = len(reply.choices), time.monotonic()
-    between_tokens = metrics.TIME_BETWEEN_TOKENS.labels(reply.model)
-    for events in exchange.events():
-        frames: list[bytes] = []
-        now = time.monotonic()
-        for event in events:
-            if type(event) is Started:
-                reply.prompt_tokens, reply.prompt_token_ids = event.prompt_tokens, event.prompt_token_ids
-            elif type(event) is Delta:
-                choice = reply.choices[event.choice]
-                if not reply.completion_tokens and event.token_ids:
-                    exchange.notes["first_token_seconds"] = round(now - exchange.arrived, 4)
-                    metrics.TIME_TO_FIRST_TOKEN.labels(reply.model).observe(now - exchange.arrived)
-                elif choice.token_ids and event.token_ids:
-                    between_tokens.observe((now - choice.heard_at) / len(event.token_ids))
-                changes = choice.absorb(event)
-                choice.heard_at = now
-                for name in ("prefill_seconds", "preempted_seconds"):
-                    exchange.notes[name] = max(exchange.notes.get(name, 0), round(getattr(event, name), 4))
-                exchange.completion_tokens = reply.completion_tokens = reply.completion_tokens + len(event.token_ids)
-                if stream:
-                    frames += wire.frames(choice, changes, event)
-                unfinished -= event.ending is not None
-        if not unfinished:
-            _conclude(exchange, reply)
-            yield b"".join([*frames, *wire.last_frames()]) if stream else orjson.dumps(wire.whole())
-            return
-        is_silent = now - written_at >= exchange.service.settings.keepalive_interval
-        if frames or (stream and is_silent and reply.prompt_tokens):
-            written_at = now
-            yield b"".join(frames) or _KEEPALIVE
+    timing, unwritten = _Timing(context.log), bytearray()
+    for event in handle.events(keepalive):
+        if type(event) is Started:
+            reply.prompt_tokens, reply.prompt_token_ids = event.prompt_tokens, event.prompt_token_ids
+            reply_size.check(reply.task, reply.prompt_tokens, 0)
+        elif type(event) is Delta:
+            choice = reply.choices[event.choice]
+            timing.note(choice, event)
+            changes = choice.absorb(event)
+            context.log.completion_tokens = reply.completion_tokens = reply.completion_tokens + len(event.token_ids)
+            if event.logprobs:
+                reply_size.check(reply.task, reply.prompt_tokens, reply.completion_tokens)
+                wire.absorb_logprobs(choice, event)
+            if stream:
+                for frame in wire.frames(choice, changes, event):
+                    unwritten += frame
+            if not (unfinished := unfinished - (event.ending is not None)):
+                break
+        if event is None or len(unwritten) > _WRITE_BYTES:
+            now = time.monotonic()
+            if unwritten or (stream and reply.prompt_tokens and now - written_at >= keepalive):
+                yield bytes(unwritten) or _KEEPALIVE
+                written_at, unwritten = now, bytearray()
+    handle.is_finished = True
+    _conclude(context.log, reply)
+    last = b"".join([unwritten, *wire.last_frames()]) if stream else b""
+    if stream:
+        context.before_last_write(len(last))
+    yield last
 
 
-def _conclude(exchange: Exchange, reply: Reply) -> None:
-    exchange.is_finished, exchange.cached_tokens = True, reply.cached_tokens
-    exchange.release()
+class _Timing:
+    """Where a reply's time goes, for the metrics and the log. Of several choices, the log has the slowest."""
+
+    def __init__(self, log: RequestLog) -> None:
+        self._log, self._between_tokens = log, metrics.TIME_BETWEEN_TOKENS.labels(log.model)
+
+    def note(self, choice: Choice, delta: Delta) -> None:
+        """Call this before `choice` absorbs `delta`."""
+        log, now = self._log, time.monotonic()
+        if delta.token_ids and not log.completion_tokens:
+            log.notes["first_token_seconds"] = round(now - log.arrived, 4)
+            metrics.TIME_TO_FIRST_TOKEN.labels(log.model).observe(now - log.arrived)
+        elif delta.token_ids and choice.token_ids:
+            self._between_tokens.observe((now - choice.heard_at) / len(delta.token_ids))
+        choice.heard_at = now
+        if delta.prefill_seconds > log.prefill_seconds:
+            log.prefill_seconds = delta.prefill_seconds
+        if delta.preempted_seconds > log.preempted_seconds:
+            log.preempted_seconds = delta.preempted_seconds
+
+
+def _conclude(log: RequestLog, reply: Reply) -> None:
+    log.cached_tokens = reply.cached_tokens
     endings = [choice.ending for choice in reply.choices if choice.ending]
-    exchange.notes["finish_cause"] = ",".join(sorted({ending.cause for ending in endings}))
+    log.notes["finish_cause"] = ",".join(sorted({ending.cause for ending in endings}))
     for choice, ending in zip(reply.choices, endings, strict=True):
         metrics.FINISHED.labels(reply.model, ending.finish_reason).inc()
         metrics.ENDINGS.labels(reply.model, ending.cause).inc()

@@ -5,10 +5,10 @@ import logging
 from flask import Flask, Response, g, request
 from werkzeug.exceptions import HTTPException
 
-from app import access
+from app import access, metrics
 from app.apis import chat, completions, embeddings, messages, openapi, responses, status, tokens
 from app.apis.errors import error_response
-from app.exchange import Exchange, current_exchange
+from app.context import RequestContext, current_context
 from app.keys import Keyring
 from app.service import Service
 from app.settings import Settings
@@ -21,6 +21,7 @@ _APIS = (chat, completions, responses, messages, embeddings, tokens, status, ope
 
 def create_app(settings: Settings, keyring: Keyring, directory: RunDirectory) -> Flask:
     service = Service(settings.server, keyring, directory)
+    metrics.open_files(directory.plans[0].name)
     app = Flask("app")
     app.url_map.strict_slashes = False
     for api in _APIS:
@@ -28,19 +29,20 @@ def create_app(settings: Settings, keyring: Keyring, directory: RunDirectory) ->
 
     @app.before_request
     def begin() -> None:
-        exchange = g.exchange = Exchange(service, request)
-        exchange.key = access.identify(service, request)
-        access.authorize(exchange.key, request)
+        context = g.context = RequestContext(service, request)
+        context.key = access.identify(service, request)
+        context.log.key_name = context.key.name
+        access.authorize(context.key, request)
 
     @app.after_request
     def finish(response: Response) -> Response:
-        exchange = current_exchange()
-        response.headers["X-Request-ID"] = exchange.request_id
+        context = current_context()
+        response.headers["X-Request-ID"] = context.log.request_id
         response.headers["X-Content-Type-Options"] = "nosniff"
         if not response.is_streamed:
-            exchange.release()
+            context.before_last_write(sum(map(len, response.response)))
         response.direct_passthrough = False  # or a file's response would skip the call below
-        response.call_on_close(lambda: exchange.close(response.status_code))
+        response.call_on_close(lambda: context.close(response.status_code))
         return response
 
     @app.errorhandler(Exception)
@@ -55,7 +57,7 @@ def create_app(settings: Settings, keyring: Keyring, directory: RunDirectory) ->
         else:
             log.error("A request failed", exc_info=error)
             failure = interrupted("The server failed on this request.", "internal_error")
-        current_exchange().error = failure
+        current_context().log.error = failure
         response = error_response(failure)
         if allowed := getattr(error, "valid_methods", None):
             response.headers["Allow"] = ", ".join(allowed)

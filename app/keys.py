@@ -62,7 +62,7 @@ class Keyring:
         raise RequestError(message, code="invalid_api_key", status=401)
 
 
-class Seats:
+class KeyLimits:
     """Counts a key's open requests across HTTP processes as locked bytes of a file, which a killed process frees."""
 
     def __init__(self, folder: Path) -> None:
@@ -71,24 +71,24 @@ class Seats:
         self._files: dict[str, tuple[int, set[int]]] = {}  # a process's own locks do not stop it, so it counts them
 
     def take(self, key: Key) -> Callable[[], None]:
-        """Returns what gives the seat back."""
+        """Returns what ends the request's count."""
         if key.max_concurrent is None:
             return lambda: None
         with self._lock:
             if key.name not in self._files:
-                path = self._folder / f"seats-{_digest(key.name).hex()}"
+                path = self._folder / f"open-{_digest(key.name).hex()}"
                 self._files[key.name] = os.open(path, os.O_RDWR | os.O_CREAT), set()
             file, held = self._files[key.name]
-            for seat in range(key.max_concurrent):
-                if seat not in held:
+            for byte in range(key.max_concurrent):
+                if byte not in held:
                     with suppress(BlockingIOError, PermissionError):
-                        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, seat)
-                        held.add(seat)
-                        return lambda: self._give_back(file, held, seat)
+                        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+                        held.add(byte)
+                        return lambda: self._give_back(file, held, byte)
         message = f"This key may have {key.max_concurrent} requests open at once."
         raise RequestError(message, code="concurrency_limit", status=429)
 
-    def _give_back(self, file: int, held: set[int], seat: int) -> None:
+    def _give_back(self, file: int, held: set[int], byte: int) -> None:
         with self._lock:
-            fcntl.lockf(file, fcntl.LOCK_UN, 1, seat)
-            held.remove(seat)
+            fcntl.lockf(file, fcntl.LOCK_UN, 1, byte)
+            held.remove(byte)

@@ -16,10 +16,10 @@ from app.keys import Keyring
 from app.settings import ServerSettings, Settings
 from workers.errors import StartupError
 from workers.pool.children import python_module, tethered
+from workers.pool.election import elect
 from workers.pool.hardware import visible_gpus
 from workers.pool.placement import place
 from workers.pool.run_directory import RunDirectory
-from workers.pool.supervisor import elect
 from workers.settings import ModelSettings, WorkerPlan
 
 

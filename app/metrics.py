@@ -6,17 +6,14 @@ HTTP processes count into shared files. What the workers count arrives with thei
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from prometheus_client import Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
+from app.request_log import RequestLog
 from workers.pool.link import Link
-
-if TYPE_CHECKING:
-    from app.exchange import Exchange
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 _TOKENS = (1, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
@@ -46,22 +43,29 @@ _KEY_REQUESTS = Counter("lastword_key_requests", "Requests of each key.", ["key"
 _KEY_TOKENS = Counter("lastword_key_tokens", "Tokens of each key.", ["key", "kind"])
 
 
-def record_request(exchange: "Exchange", status: int, error_code: str | None, seconds: float) -> None:
-    key, model = exchange.key.name, exchange.model
+def open_files(model: str) -> None:
+    """Counting for the first time opens a file, which must not be left to a request: it may be impossible by then."""
+    QUEUE_TIME.labels(model)
+    _PROMPT_TOKENS.labels(model)
+
+
+def record_request(request: RequestLog) -> None:
+    key, model, status = request.key_name, request.model, request.status
+    error_code = request.error.code if request.error else None
     _KEY_REQUESTS.labels(key, status).inc()
     if error_code:
-        (_INTERRUPTIONS if status in (499, 500) or exchange.prompt_tokens else _REFUSALS).labels(error_code).inc()
-    if not exchange.prompt_tokens:
+        (_INTERRUPTIONS if status in (499, 500) or request.prompt_tokens else _REFUSALS).labels(error_code).inc()
+    if not request.prompt_tokens:
         return
     for counter in (_PROMPT_TOKENS.labels(model), _CACHE_QUERIES.labels(model), _KEY_TOKENS.labels(key, "prompt")):
-        counter.inc(exchange.prompt_tokens)
+        counter.inc(request.prompt_tokens)
     for counter in (_GENERATED_TOKENS.labels(model), _KEY_TOKENS.labels(key, "completion")):
-        counter.inc(exchange.completion_tokens)
-    _CACHE_HITS.labels(model).inc(exchange.cached_tokens)
+        counter.inc(request.completion_tokens)
+    _CACHE_HITS.labels(model).inc(request.cached_tokens)
     if not error_code:
-        _LATENCY.labels(model).observe(seconds)
-        _PROMPT_SIZE.labels(model).observe(exchange.prompt_tokens)
-        _REPLY_SIZE.labels(model).observe(exchange.completion_tokens)
+        _LATENCY.labels(model).observe(request.seconds)
+        _PROMPT_SIZE.labels(model).observe(request.prompt_tokens)
+        _REPLY_SIZE.labels(model).observe(request.completion_tokens)
 
 
 _WORKER_SERIES = (
@@ -87,7 +91,7 @@ class _Everything(Collector):
         self._links = links
 
     def collect(self) -> Iterator[Metric]:
-        # A file is empty while it is being made, and stays so if its maker is killed just then.
+        # A file is empty until its process first counts.
         files = [str(file) for file in Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]).glob("*.db") if file.stat().st_size]
         yield from MultiProcessCollector.merge(files)  # type: ignore[no-untyped-call]
         states = [([link.plan.name, str(link.plan.replica)], worker_state(link)) for link in self._links]

@@ -13,18 +13,20 @@ from typing import Any
 
 import orjson
 
-from app import launch
+from app import launch, metric_files
 from app.http_worker import HttpWorker
 from app.keys import Keyring
+from app.master import EXIT_MARGIN_SECONDS, Master
 from app.settings import Settings, load_settings
+from app.slots import EXTRA_SLOTS
 from workers.errors import StartupError
 from workers.logs import configure_logging
+from workers.pool.election import kill_supervisor
 from workers.pool.hardware import usable_cores
 from workers.pool.run_directory import RunDirectory
 
 log = logging.getLogger("lastword.server")
-_SPARE_THREADS = 32  # for probes and refusals while every place is taken
-_EXIT_MARGIN_SECONDS = 3
+_SPARE_THREADS = EXTRA_SLOTS + 32  # and for probes and refusals while every slot is taken
 _EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
     "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
     "embed": ("embeddings", {"input": "Hello!"}),
@@ -40,6 +42,7 @@ class Deployment:
     hosts: tuple[str, ...] = ()
     directory: RunDirectory | None = None
     lease: int | None = None
+    master: Master | None = None
 
 
 _deployment: Deployment | None = None
@@ -81,6 +84,7 @@ def gunicorn_options(flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
         "on_starting": _on_starting,
         "when_ready": _when_ready,
         "on_reload": _on_reload,
+        "pre_fork": _pre_fork,
         "post_fork": _post_fork,
         "on_exit": _on_exit,
     }
@@ -130,28 +134,9 @@ def _start(deployment: Deployment, config: Any) -> None:
 
 
 def _when_ready(arbiter: Any) -> None:
-    stop, manage_workers = arbiter.stop, arbiter.manage_workers
-
-    # Workers get SIGTERM both at a reload and at a shutdown, and gunicorn has no hook before the latter.
-    def announce_and_stop(graceful: bool = True) -> None:
-        settings, _, directory = current()
-        may_drain = graceful and directory.is_intact and not directory.shutdown_deadline()  # Ctrl-C calls twice
-        seconds = settings.server.drain_timeout if may_drain else 0
-        with suppress(OSError):  # a full disk must not keep the server from stopping
-            directory.announce_shutdown(time.monotonic() + seconds)
-        arbiter.cfg.set("graceful_timeout", int(seconds) + _EXIT_MARGIN_SECONDS)
-        stop(graceful)
-
-    # gunicorn counts a worker until it exits, so nobody would accept connections while one finished a long reply.
-    def manage_serving_workers() -> None:
-        if not (directory := current()[2]).is_intact:
-            log.error("%s was cleared, so the server ends. Set TMPDIR to a folder that nothing cleans.", directory.path)
-            arbiter.halt(exit_status=1)
-        leaving = {pid: arbiter.WORKERS.pop(pid) for pid, worker in list(arbiter.WORKERS.items()) if worker.is_leaving}
-        manage_workers()
-        arbiter.WORKERS.update(leaving)
-
-    arbiter.stop, arbiter.manage_workers = announce_and_stop, manage_serving_workers
+    assert _deployment
+    _deployment.master = Master(arbiter, current()[2], lambda: current()[0].server.drain_timeout)
+    _deployment.master.take_over()
     log.info("%s", _greeting(str(arbiter.LISTENERS[0]).replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")))
 
 
@@ -176,11 +161,18 @@ def _on_reload(arbiter: Any) -> None:
     arbiter.cfg.set("graceful_timeout", 0)
 
 
-def _post_fork(arbiter: Any, worker: Any) -> None:
+def _pre_fork(arbiter: Any, worker: HttpWorker) -> None:
+    assert _deployment and _deployment.master
+    in_use = {other.metric_files for other in _deployment.master.workers}
+    worker.metric_files = metric_files.provide(current()[2].path, in_use)
+
+
+def _post_fork(arbiter: Any, worker: HttpWorker) -> None:
+    metric_files.count_into(worker.metric_files)
     # A worker that is being replaced stays until its last reply has reached its own deadline.
     server = current()[0].server
     worker.stall_timeout = server.stall_timeout
-    worker.cfg.set("graceful_timeout", int(server.request_timeout + server.stall_timeout) + _EXIT_MARGIN_SECONDS)
+    worker.cfg.set("graceful_timeout", int(server.request_timeout + server.stall_timeout) + EXIT_MARGIN_SECONDS)
 
 
 def _on_exit(arbiter: Any) -> None:
@@ -188,10 +180,18 @@ def _on_exit(arbiter: Any) -> None:
     if not (_deployment and _deployment.lease and (directory := _deployment.directory)):
         return
     os.close(_deployment.lease)
-    give_up = time.monotonic() + _EXIT_MARGIN_SECONDS
-    try:
-        while directory.take_supervisor_lock() is None and time.monotonic() < give_up:
-            time.sleep(0.01)
-    except FileNotFoundError:  # the supervisor has cleared up
-        return
+    with suppress(FileNotFoundError):  # the supervisor has cleared up
+        if not _wait_for_supervisor(directory):
+            kill_supervisor(directory)
+            _wait_for_supervisor(directory)
     directory.remove()
+
+
+def _wait_for_supervisor(directory: RunDirectory) -> bool:
+    """Whether it ends in time."""
+    give_up = time.monotonic() + EXIT_MARGIN_SECONDS
+    while directory.take_supervisor_lock() is None:
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(0.01)
+    return True

@@ -40,9 +40,13 @@ class ServerSettings:
         570.0, "Seconds after which any reply ends, with the cause `deadline`.", least=0.01
     )
     drain_timeout: float = setting(45.0, "Seconds that running replies get to finish after SIGTERM.", least=0)
-    stall_timeout: float = setting(30.0, "Seconds that a client may leave its socket blocked.", least=0.1)
+    stall_timeout: float = setting(
+        30.0, "Seconds that a client has to send its headers, and may later leave its socket blocked.", least=0.1
+    )
     keepalive_interval: float = setting(15.0, "Seconds of silence after which a stream gets a comment.", least=0.01)
-    freeze_timeout: float = setting(60.0, "Seconds without a step after which a worker is replaced.", least=1)
+    freeze_timeout: float = setting(
+        60.0, "Seconds without progress after which a worker or the supervisor is replaced.", least=1
+    )
     max_body_mb: int = setting(16, "The largest request body.", least=1)
     log_level: str = setting(
         "info", "At debug, llama.cpp's own log is shown.", choices=("debug", "info", "warning", "error")

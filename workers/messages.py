@@ -3,7 +3,8 @@
 Times are `time.monotonic()`, which all processes of one machine share.
 """
 
-from collections.abc import Mapping
+import pickle
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import Any, Literal, NamedTuple
@@ -204,6 +205,23 @@ class Logprob(NamedTuple):
     is_hidden: bool = False  # a control token, which adds nothing to the text
 
 
+class PackedLogprobs:
+    """As they wait for their reader: pickled, which is far smaller, and opened a run at a time."""
+
+    _RUN = 256
+
+    def __init__(self, entries: list[Logprob]) -> None:
+        self._length = len(entries)
+        self._runs = [pickle.dumps(entries[at : at + self._RUN]) for at in range(0, len(entries), self._RUN)]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Logprob]:
+        for run in self._runs:
+            yield from pickle.loads(run)
+
+
 class Started(NamedTuple):
     job_id: int
     prompt_tokens: int
@@ -218,7 +236,7 @@ class Delta(NamedTuple):
     choice: int
     parts: list[Part]
     token_ids: list[int]
-    logprobs: list[Logprob]
+    logprobs: list[Logprob] | PackedLogprobs
     reasoning_tokens: int
     cached_tokens: int
     ending: Ending | None

@@ -123,10 +123,7 @@ class ChatWire(OpenAiWire):
             message |= _reasoning(reasoning)
         if calls:
             message["tool_calls"] = [_call(block, block.text) for block in calls]
-        return {
-            "message": message,
-            "logprobs": None if self.reply.task.logprobs is None else _logprobs(choice.logprobs),
-        }
+        return {"message": message, "logprobs": self.take_logprobs(choice)}
 
     def chunk_choices(self, choice: Choice, changes: list[Change], delta: Delta) -> list[Json]:
         payloads = [{"role": "assistant", "content": ""}] if choice.deltas == 1 else []
@@ -135,8 +132,15 @@ class ChatWire(OpenAiWire):
             payloads.append({})
         chunks: list[Json] = [{"delta": payload} for payload in payloads]
         if delta.logprobs:
-            chunks[-2 if delta.ending and changes else -1]["logprobs"] = _logprobs(delta.logprobs)
+            chunks[-2 if delta.ending and changes else -1]["logprobs"] = self.take_logprobs(choice)
         return chunks
+
+    def spell_logprobs(self, choice: Choice, entries: list[Logprob], echoed: int) -> dict[str, list[Any]]:
+        rows = [
+            _logprob(piece, value) | {"top_logprobs": [_logprob(*other) for other in top]}
+            for piece, value, top, _ in entries
+        ]
+        return {"content": rows}
 
 
 def _payload(change: Change) -> Json:
@@ -157,11 +161,5 @@ def _call(block: Block, arguments: str) -> Json:
     return {"id": f"call_{block.uid}", "type": "function", "function": {"name": block.name, "arguments": arguments}}
 
 
-def _logprobs(logprobs: list[Logprob]) -> Json:
-    def entry(piece: bytes, value: float | None) -> Json:
-        return {"token": token_text(piece), "logprob": value, "bytes": list(piece)}
-
-    rows = [
-        entry(piece, value) | {"top_logprobs": [entry(*other) for other in top]} for piece, value, top, _ in logprobs
-    ]
-    return {"content": rows}
+def _logprob(piece: bytes, value: float | None) -> Json:
+    return {"token": token_text(piece), "logprob": value, "bytes": list(piece)}

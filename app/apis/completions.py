@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections import defaultdict
+from typing import Any
 
 from flask import Blueprint, Response
 
@@ -38,10 +39,9 @@ class _Offsets:
     def __init__(self) -> None:
         self._decoder, self._length = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
 
-    def of(self, logprobs: list[Logprob], choice: Choice) -> list[int]:
-        """An echoed prompt's tokens all come in the first call."""
-        echoed = len(choice.logprobs) - len(choice.token_ids) if len(logprobs) == len(choice.logprobs) else 0
-        text, offsets = choice.text_of(Kind.TEXT) if echoed else "", []
+    def of(self, logprobs: list[Logprob], choice: Choice, echoed: int) -> list[int]:
+        """For the next run of tokens, whose first `echoed` are the prompt's."""
+        text, offsets = choice.text_of(Kind.TEXT) if echoed > 0 else "", []
         for index, entry in enumerate(logprobs):
             offsets.append(self._length)
             piece = "" if entry.is_hidden and index >= echoed else self._decoder.decode(entry.piece)
@@ -61,25 +61,21 @@ class CompletionWire(OpenAiWire):
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
     def whole_choice(self, choice: Choice) -> Json:
-        return {"text": choice.text_of(Kind.TEXT), "logprobs": self._logprobs(choice, choice.logprobs)}
+        return {"text": choice.text_of(Kind.TEXT), "logprobs": self.take_logprobs(choice)}
 
     def chunk_choices(self, choice: Choice, changes: list[Change], delta: Delta) -> list[Json]:
         if not changes and not self.has_more_than_text(delta):
             return []
-        return [
-            {"text": "".join(change.text for change in changes), "logprobs": self._logprobs(choice, delta.logprobs)}
-        ]
+        return [{"text": "".join(change.text for change in changes), "logprobs": self.take_logprobs(choice)}]
 
-    def _logprobs(self, choice: Choice, logprobs: list[Logprob]) -> Json | None:
-        if self.reply.task.logprobs is None:
-            return None
+    def spell_logprobs(self, choice: Choice, entries: list[Logprob], echoed: int) -> dict[str, list[Any]]:
         return {
-            "tokens": [token_text(entry.piece) for entry in logprobs],
-            "token_logprobs": [entry.logprob for entry in logprobs],
+            "tokens": [token_text(entry.piece) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [
                 None if value is None else {token_text(other): each for other, each in (*top, (piece, value))}
-                for piece, value, top, _ in logprobs
+                for piece, value, top, _ in entries
             ],
-            "text_offset": self._offsets[choice.index].of(logprobs, choice),
-            "bytes": [list(entry.piece) for entry in logprobs],
+            "text_offset": self._offsets[choice.index].of(entries, choice, echoed),
+            "bytes": [list(entry.piece) for entry in entries],
         }

@@ -23,9 +23,10 @@ from app.apis.fields import (
     ignored,
     one_of,
 )
-from app.assembler import json_response
-from app.exchange import Exchange, current_exchange
+from app.context import current_context
+from app.json_output import json_response
 from workers.messages import Embed, Json, Rerank, Vectors
+from workers.pool.handle import JobHandle
 
 routes = Blueprint("embeddings", __name__)
 
@@ -58,8 +59,7 @@ class RerankBody(Body):
 @post(routes, "/v1/embeddings", schema=EmbeddingBody())
 def embeddings(body: Json) -> Response:
     """Embed each input as a vector of length 1."""
-    exchange = current_exchange()
-    exchange.submit(body.get("model"), Embed(body["input"], body.get("dimensions")))
+    handle = current_context().submit(body.get("model"), Embed(body["input"], body.get("dimensions")))
     as_text = body.get("encoding_format") == "base64"
     data = [
         {
@@ -67,25 +67,24 @@ def embeddings(body: Json) -> Response:
             "index": i,
             "embedding": base64.b64encode(row).decode() if as_text else array("f", row).tolist(),
         }
-        for i, row in enumerate(exchange.result(Vectors).rows)
+        for i, row in enumerate(handle.result(Vectors).rows)
     ]
-    return json_response({"object": "list", "data": data, **_summary(exchange)})
+    return json_response({"object": "list", "data": data, **_summary(handle)})
 
 
 @post(routes, "/v1/rerank", "/v2/rerank", schema=RerankBody())
 def rerank(body: Json) -> Response:
     """Order documents by their relevance to a query."""
-    exchange = current_exchange()
     texts = tuple(document if isinstance(document, str) else document["text"] for document in body["documents"])
-    exchange.submit(body.get("model"), Rerank(body["query"], texts))
-    scores = [_relevance(array("f", row)) for row in exchange.result(Vectors).rows]
+    handle = current_context().submit(body.get("model"), Rerank(body["query"], texts))
+    scores = [_relevance(array("f", row)) for row in handle.result(Vectors).rows]
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.get("top_n") or None]
     results = [
         {"index": i, "relevance_score": scores[i]}
         | ({"document": {"text": texts[i]}} if body["return_documents"] else {})
         for i in best
     ]
-    return json_response({"id": f"rerank-{secrets.token_hex(12)}", "results": results, **_summary(exchange)})
+    return json_response({"id": f"rerank-{secrets.token_hex(12)}", "results": results, **_summary(handle)})
 
 
 def _relevance(outputs: Sequence[float]) -> float:
@@ -93,5 +92,5 @@ def _relevance(outputs: Sequence[float]) -> float:
     return (1 + math.tanh(outputs[0] / 2)) / 2 if len(outputs) == 1 else outputs[0]
 
 
-def _summary(exchange: Exchange) -> Json:
-    return {"model": exchange.model, "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), exchange.prompt_tokens)}
+def _summary(handle: JobHandle) -> Json:
+    return {"model": handle.model, "usage": dict.fromkeys(("prompt_tokens", "total_tokens"), handle.prompt_tokens)}

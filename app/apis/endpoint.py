@@ -1,6 +1,5 @@
 """What every POST route has in common: admission, and reading and checking the body."""
 
-import codecs
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ import orjson
 from flask import Blueprint, Response, request
 from marshmallow import Schema, ValidationError
 
-from app.exchange import current_exchange
+from app.context import current_context
 from workers.errors import RequestError
 from workers.messages import Json
 
@@ -27,11 +26,11 @@ def post(routes: Blueprint, *paths: str, schema: Schema) -> Callable[[View], Vie
     def register(view: View) -> View:
         @functools.wraps(view)
         def handle() -> Response:
-            exchange = current_exchange()
-            exchange.admit()
-            body = _read_body(exchange.service.settings.max_body_mb)
+            context = current_context()
+            body = _parse(context.admit(lambda: _read_body(context.service.settings.max_body_mb)))
+            context.log.model = context.service.model_for_log(body.get("model"))
             if unknown := body.keys() - known:
-                exchange.notes["unknown_fields"] = [name[:64] for name in sorted(unknown)[:_MOST_NAMES_LOGGED]]
+                context.log.notes["unknown_fields"] = [name[:64] for name in sorted(unknown)[:_MOST_NAMES_LOGGED]]
             try:
                 return view(schema.load(body))
             except ValidationError as error:
@@ -45,19 +44,29 @@ def post(routes: Blueprint, *paths: str, schema: Schema) -> Callable[[View], Vie
     return register
 
 
-def _read_body(most_mb: int) -> Json:
-    too_large = RequestError(f"The body is over the limit of {most_mb} MB.", code="body_too_large", status=413)
-    if (request.content_length or 0) > most_mb << 20:
-        raise too_large
+def _read_body(most_mb: int) -> bytes:
+    length, most = request.content_length or 0, most_mb << 20
     try:
-        raw = request.stream.read((most_mb << 20) + 1)  # a chunked body does not state its length
+        raw = request.stream.read(most + 1) if length <= most else b""  # a chunked body does not state its length
+    except TimeoutError:
+        raise _incomplete("arrived too slowly") from None
     except Exception:  # gunicorn has an exception of its own for each way in which a body can break off
-        raise RequestError("The body did not arrive whole.", code="incomplete_body") from None
-    if len(raw) > most_mb << 20:
-        raise too_large
+        raise _incomplete("did not arrive whole") from None
+    if max(length, len(raw)) > most:
+        raise RequestError(f"The body is over the limit of {most_mb} MB.", code="body_too_large", status=413)
+    if len(raw) < length:
+        raise _incomplete(f"ended after {len(raw)} of its {length} bytes")
+    return raw
+
+
+def _incomplete(how: str) -> RequestError:
+    return RequestError(f"The body {how}.", code="incomplete_body")
+
+
+def _parse(raw: bytes) -> Json:
     try:
-        body = orjson.loads(raw.removeprefix(codecs.BOM_UTF8))
-    except orjson.JSONDecodeError as error:
+        body = orjson.loads(raw.decode("utf-8-sig"))
+    except ValueError as error:
         raise RequestError(f"The body is not JSON in UTF-8: {error}.", code="invalid_json") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")

@@ -2,7 +2,7 @@
 
 from flask import Response, request
 
-from app.assembler import json_response
+from app.json_output import json_response
 from workers.errors import RequestError
 from workers.messages import Json
 

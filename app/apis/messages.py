@@ -11,7 +11,8 @@ from app.apis.errors import anthropic_error
 from app.apis.generation import make_format, make_task
 from app.apis.messages_input import CountTokensBody, MessagesBody, chat_of
 from app.apis.tokens import look_up
-from app.assembler import Block, generate, json_response, sse
+from app.assembler import Block, generate
+from app.json_output import json_response, sse
 from workers.errors import RequestError
 from workers.messages import Cause, Json, Kind, Tokenize
 

@@ -1,7 +1,9 @@
 """What /v1/chat/completions and /v1/completions share: fields, usage, and the envelope around their choices."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from marshmallow import fields, post_load
@@ -9,11 +11,13 @@ from marshmallow import fields, post_load
 from app.apis.errors import openai_error
 from app.apis.fields import MAX_CHOICES, Body, Boolean, Integer, JsonObject, Unsupported, ignored
 from app.apis.generation import AnswerFormat, GenerationBody, make_format, make_task
-from app.assembler import Change, Choice, Wire, sse
+from app.assembler import Change, Choice, Wire
+from app.json_output import EncodedArray, sse
 from workers.errors import RequestError
-from workers.messages import Delta, Format, Generate, Json, Prompt
+from workers.messages import Delta, Format, Generate, Json, Logprob, Prompt
 
 _DONE = b"data: [DONE]\n\n"
+_LOGPROBS_AT_ONCE = 256
 
 
 class StreamOptions(Body):
@@ -82,6 +86,24 @@ class OpenAiWire(Wire):
     def __init__(self, body: Json) -> None:
         self._final_usage = body["stream_options"].get("include_usage", False)
         self._continuous_usage = body["stream_options"].get("continuous_usage_stats", False)
+        self._logprobs: dict[int, dict[str, EncodedArray]] = {}  # each choice's, until they are written
+
+    @abstractmethod
+    def spell_logprobs(self, choice: Choice, entries: list[Logprob], echoed: int) -> dict[str, list[Any]]:
+        """The arrays of the `logprobs` object, for a run of tokens whose first `echoed` are the prompt's."""
+
+    def absorb_logprobs(self, choice: Choice, delta: Delta) -> None:
+        arrays = self._logprobs.setdefault(choice.index, defaultdict(EncodedArray))
+        entries, echoed = iter(delta.logprobs), len(delta.logprobs) - len(delta.token_ids)
+        while run := list(islice(entries, _LOGPROBS_AT_ONCE)):
+            for name, items in self.spell_logprobs(choice, run, echoed).items():
+                arrays[name].extend(items)
+            echoed -= len(run)
+
+    def take_logprobs(self, choice: Choice) -> Json | None:
+        if self.reply.task.logprobs is None:
+            return None
+        return self._logprobs.pop(choice.index, None) or self.spell_logprobs(choice, [], 0)
 
     @abstractmethod
     def whole_choice(self, choice: Choice) -> Json: ...

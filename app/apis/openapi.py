@@ -11,8 +11,8 @@ from flask import Blueprint, Flask, Response, current_app
 from marshmallow import fields
 
 from app.apis.fields import Either, Inputs, Tagged, TokenIds
-from app.assembler import json_response
-from app.exchange import current_exchange
+from app.context import current_context
+from app.json_output import json_response
 from workers.messages import Json
 
 routes = Blueprint("openapi", __name__)
@@ -63,7 +63,7 @@ def _document(app: Flask) -> Json:
         )
     for body in spec.components.schemas.values():
         if "model" in body["properties"]:
-            body["properties"]["model"]["enum"] = list(current_exchange().service.models)
+            body["properties"]["model"]["enum"] = list(current_context().service.models)
     return spec.to_dict()
 
 

@@ -13,7 +13,8 @@ from app.apis.endpoint import post
 from app.apis.errors import openai_error
 from app.apis.generation import make_format, make_task
 from app.apis.responses_input import Offer, ResponsesBody, chat_of, full_name, offers_of
-from app.assembler import Block, generate, sse
+from app.assembler import Block, generate
+from app.json_output import sse
 from workers.errors import RequestError
 from workers.messages import Json, Kind, Tool
 

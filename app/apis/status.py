@@ -7,8 +7,8 @@ from flask import Blueprint, Response, current_app
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from app import metrics
-from app.assembler import json_response
-from app.exchange import current_exchange
+from app.context import current_context
+from app.json_output import json_response
 from workers.errors import unavailable
 from workers.messages import Json
 
@@ -20,7 +20,7 @@ _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-
 @routes.get("/v1/models")
 def models() -> Response:
     """List the names that requests may use."""
-    return json_response({"object": "list", "data": list(map(_model, current_exchange().service.models))})
+    return json_response({"object": "list", "data": list(map(_model, current_context().service.models))})
 
 
 @routes.get("/v1/models/<path:name>")
@@ -30,7 +30,7 @@ def model(name: str) -> Response:
 
 
 def _model(name: str) -> Json:
-    service = current_exchange().service
+    service = current_context().service
     facts = service.facts(root := service.resolve_model(name))
     standard = {"id": name, "object": "model", "created": _STARTED, "owned_by": "lastword"}
     created_at = datetime.fromtimestamp(_STARTED, UTC)
@@ -47,7 +47,7 @@ def health() -> Response:
 @routes.get("/ready")
 def ready() -> Response:
     """200 while every model has a worker that answers, and the server is not shutting down."""
-    if not current_exchange().service.pool.is_ready:
+    if not current_context().service.pool.is_ready:
         raise unavailable("A model has no worker, or the server is shutting down.", "not_ready")
     return json_response({"status": "ready"})
 
@@ -58,7 +58,7 @@ def status() -> Response:
     workers = [
         {"model": link.plan.name, "replica": link.plan.replica, "gpus": link.plan.gpus, "cores": link.plan.cores}
         | {"pid": link.ready.pid, **vars(link.ready.facts), **metrics.worker_state(link)}
-        for link in current_exchange().service.pool.links
+        for link in current_context().service.pool.links
         if link.ready
     ]
     return json_response({"workers": workers})
@@ -67,7 +67,7 @@ def status() -> Response:
 @routes.get("/metrics")
 def scrape() -> Response:
     """Metrics in Prometheus's text format."""
-    return Response(metrics.scrape(current_exchange().service.pool.links), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(metrics.scrape(current_context().service.pool.links), content_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @routes.get("/")

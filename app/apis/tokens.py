@@ -7,8 +7,8 @@ from app.apis.chat import ChatMessage, Conversation, chat_of
 from app.apis.endpoint import post
 from app.apis.fields import MAX_MESSAGES, Body, Boolean, Items, TokenIds
 from app.apis.openai_common import token_text
-from app.assembler import json_response
-from app.exchange import current_exchange
+from app.context import current_context
+from app.json_output import json_response
 from workers.errors import RequestError
 from workers.messages import Detokenize, Json, Tokenize, Tokens
 
@@ -28,9 +28,7 @@ class DetokenizeBody(Body):
 
 
 def look_up(model: str | None, task: Tokenize | Detokenize) -> Tokens:
-    exchange = current_exchange()
-    exchange.submit(model, task)
-    return exchange.result(Tokens)
+    return current_context().submit(model, task).result(Tokens)
 
 
 @post(routes, "/tokenize", schema=TokenizeBody())
@@ -40,9 +38,9 @@ def tokenize(body: Json) -> Response:
         raise RequestError("prompt: give either prompt or messages.", "prompt")
     prompt = body["prompt"] if "prompt" in body else chat_of(body)
     tokens = look_up(body.get("model"), Tokenize(prompt, body["add_special_tokens"]))
-    exchange = current_exchange()
+    service = current_context().service
     reply = {"count": len(tokens.ids), "tokens": tokens.ids}
-    reply["max_model_len"] = exchange.service.facts(exchange.model).context_length
+    reply["max_model_len"] = service.facts(service.resolve_model(body.get("model"))).context_length
     return json_response(
         reply | ({"token_strs": list(map(token_text, tokens.pieces))} if body.get("return_token_strs") else {})
     )
@@ -58,6 +56,6 @@ def detokenize(body: Json) -> Response:
 @routes.get("/tokenizer_info")
 def tokenizer_info() -> Response:
     """What lm-eval asks for before it uses /tokenize. With several models, add ?model=NAME."""
-    service = current_exchange().service
+    service = current_context().service
     facts = service.facts(service.resolve_model(request.args.get("model")))
     return json_response({"model_max_length": facts.context_length, "eos_token": facts.eos_token})

@@ -125,6 +125,11 @@ def test_what_is_not_json(puppet, data):
     assert (status, error["code"]) == (400, "invalid_json")
 
 
+def test_a_latin_1_body_is_told_which_byte_is_not_utf_8(puppet):
+    _, error = send(puppet, RAW, '{"prompt": "café"}'.encode("latin-1"))
+    assert "byte 0xe9 in position 15" in error["message"]
+
+
 @pytest.mark.parametrize("path", SCHEMAS)
 def test_odd_values_in_every_field(puppet, path):
     odd = [-1, 0, 2**63, 1e308, 5e-324, True, "", "\0", [], [None], [[]], [2**63], [{"type": []}], {}, {"type": {}}]

@@ -74,7 +74,7 @@ def test_a_caller_who_asks_again_at_once_finds_its_seat_free(server):
 def test_prompts_and_keys_never_reach_the_log(server):
     server.ask(chat("cuedirect private"))
     refusal(server, chat("private", temperature="private"))
-    refusal(server, raw("private", model="private"))
+    refusal(server, raw("private", model="unknown"))
     refusal(server, raw("private"), key="wrong-secret")
     server.get("/v1/models?key=app-secret")
     for malformed in (b'private"}\r\n\r\n', b"GET / HTTP/1.1\r\nAuthorization Bearer app-secret\r\n\r\n"):

@@ -14,11 +14,11 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.exchange import _DEADLINE_GRACE_SECONDS
-from app.server import _EXIT_MARGIN_SECONDS
+from app.master import EXIT_MARGIN_SECONDS
 from app.settings import ALL_FIELDS, ServerSettings
 from tests.support.cast import COUNT, chat
 from tests.support.harness import LASTWORD, ROOT, clean_environment, serving, wait_until
+from workers.pool.handle import _DEADLINE_GRACE_SECONDS
 
 DEPLOY = ROOT / "deploy"
 DEFAULTS = ServerSettings()
@@ -64,7 +64,7 @@ def test_nothing_kills_the_server_before_its_drain_has_ended():
     pause = int(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
     allowed = [number_after("TimeoutStopSec", UNIT), POD["terminationGracePeriodSeconds"] - pause]
     allowed += [int(service["stop_grace_period"].removesuffix("s")) for service in COMPOSE["services"].values()]
-    assert min(allowed) > DEFAULTS.drain_timeout + 2 * _EXIT_MARGIN_SECONDS  # for HTTP workers, then for model workers
+    assert min(allowed) > DEFAULTS.drain_timeout + 2 * EXIT_MARGIN_SECONDS  # for HTTP workers, then for model workers
     assert "\nKillMode=mixed\n" in UNIT
 
 

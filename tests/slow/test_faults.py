@@ -4,14 +4,28 @@ import re
 import resource
 import shutil
 import signal
+import subprocess
+import time
+from pathlib import Path
 
 import psutil
 import pytest
 import requests
 
 from tests.support.cast import COUNT, chat, raw
-from tests.support.harness import Interrupted, serving, sse_chunks, wait_until
-from tests.support.operating import ENDLESS, Pending, frozen, log_line, pids, wait_for_clean_exit, wait_for_load
+from tests.support.harness import LASTWORD, Interrupted, serving, sse_chunks, wait_until
+from tests.support.operating import (
+    ENDLESS,
+    LONG,
+    Pending,
+    frozen,
+    kill,
+    log_line,
+    pids,
+    wait_for_clean_exit,
+    wait_for_load,
+)
+from workers.pool.run_directory import RunDirectory
 
 STREAM = ENDLESS | {"stream": True}
 
@@ -35,9 +49,8 @@ def error_of(response):
     return caught.value.error["code"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "number"), [("worker", signal.SIGKILL), ("worker", signal.SIGSTOP), ("supervisor", signal.SIGKILL)]
-)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("kind", ["worker", "supervisor"])
 def test_a_started_job_fails_and_a_queued_one_waits_for_the_new_worker(server, kind, number):
     restarts, http = server.metric("lastword_worker_restarts_total"), psutil.Process(*pids(server, "http"))
     queue_connections = len(http.net_connections("unix"))
@@ -74,6 +87,37 @@ def test_a_job_moves_once_at_most(server):
                 wait_for_load(server, running=1, waiting=1)
                 os.kill(*pids(server, "worker"), signal.SIGKILL)
                 assert [ahead.outcome(), behind.outcome()] == [(500, "worker_died")] * 2
+
+
+def test_a_worker_that_loads_is_replaced_once_it_makes_no_progress(server):
+    directory, (old,) = RunDirectory(*server.log_path.parent.glob("lastword-*")), pids(server, "worker")
+    kill(old)
+    (loading,) = wait_until(lambda: pids(server, "worker"))
+    with frozen(loading):
+        assert directory.ready(0).pid == old
+        for _ in range(10):  # well over freeze_timeout, as a large model's load would be
+            directory.beat(0)
+            time.sleep(0.5)
+        assert pids(server, "worker") == [loading]
+        assert server.ask(chat("cuedirect")).content == COUNT
+    assert "made no progress in loading for 3 seconds" in server.log
+
+
+@pytest.mark.parametrize("kind", ["http", "worker", "supervisor", "master"])
+def test_running_out_of_files_for_a_moment_ends_nothing(server, kind):
+    (pid,) = [server.process.pid] if kind == "master" else pids(server, kind)
+    limits, before = resource.prlimit(pid, resource.RLIMIT_NOFILE), {k: pids(server, k) for k in ("worker", kind)}
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    if kind in ("worker", "master"):  # so that each needs a file
+        os.kill(*pids(server, "http"), signal.SIGKILL)
+        time.sleep(0.2)
+    with Pending(server, raw("cueraw")) as meanwhile:
+        time.sleep(1)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+        assert meanwhile.outcome() == (200, " " + COUNT)
+    assert {k: pids(server, k) for k in before} == before
+    os.kill(*pids(server, "supervisor"), signal.SIGKILL)  # to mend this takes the pool's thread and the link's
+    wait_until(lambda: server.workers()[0]["pid"] not in before["worker"])
 
 
 def test_the_jobs_of_a_killed_http_worker_end(server):
@@ -115,6 +159,43 @@ def test_a_worker_that_cannot_start_is_retried_ever_more_slowly(puppet_path, tmp
         os.rename(tmp_path / "away", model)
         wait_until(lambda: server.get("/ready").ok, 60)
         assert server.ask(chat("cuedirect")).content == COUNT
+
+
+def test_a_job_that_a_dead_worker_had_never_gets_503(puppet_path, tmp_path):
+    model = shutil.copy(puppet_path, tmp_path)
+    with serving(model, "--max-running", 1, "--max-queue-seconds", 2) as server, Pending(server, ENDLESS):
+        wait_for_load(server, running=1, waiting=0)
+        with Pending(server, raw("cueraw")) as suspect:
+            wait_for_load(server, running=1, waiting=1)
+            os.remove(model)
+            kill(*pids(server, "worker"))
+            assert suspect.outcome() == (500, "worker_died")
+
+
+def test_a_stopped_supervisor_does_not_outlive_term(puppet_path):
+    with serving(puppet_path, "--threads", 1) as server, frozen(*pids(server, "supervisor")):
+        server.process.terminate()
+        assert wait_for_clean_exit(server) == 0
+
+
+def test_a_full_tmpdir_stops_no_request_and_no_recovery(puppet_path, tmp_path):
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = f"mount -t tmpfs -o size=1m small {tmp_path}"
+    if subprocess.run([*private, mount], capture_output=True).returncode:
+        pytest.skip("this user may not mount a small file system of its own")
+    serve = f"TMPDIR={tmp_path} exec {LASTWORD} serve {puppet_path} --threads 1 --http-workers 1"
+    with serving(command=[*private, f"{mount} && {serve}"]) as server:
+        with pytest.raises(OSError, match="No space left"):
+            Path(f"/proc/{server.process.pid}/root{tmp_path}/filler").write_bytes(bytes(1 << 20))
+        for served, kind in enumerate(("http", "worker", "supervisor")):
+            assert server.ask(chat("cuedirect")).content == COUNT
+            assert server.metric("vllm:request_success_total") == served + 1
+            kill(*pids(server, kind))
+            wait_until(lambda: server.workers()[0]["restarts"] == served)  # noqa: B023
+        with server.post("/v1/completions", LONG | {"stream": True}) as running:
+            server.process.terminate()
+            assert sum(bool(chunk["choices"][0]["finish_reason"]) for chunk in sse_chunks(running)) == LONG["n"]
+        assert wait_for_clean_exit(server) == 0
 
 
 def test_one_replicas_trouble_spares_the_other(puppet_path):

@@ -1,6 +1,5 @@
 import json
 import os
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -9,7 +8,18 @@ import pytest
 
 from tests.support.cast import COUNT, chat, raw
 from tests.support.harness import serving, wait_until
-from tests.support.operating import ENDLESS, LONG, Pending, frozen, log_line, loop_text, pids, refusal, wait_for_load
+from tests.support.operating import (
+    ENDLESS,
+    LONG,
+    Pending,
+    connect,
+    frozen,
+    log_line,
+    loop_text,
+    pids,
+    refusal,
+    wait_for_load,
+)
 
 ANSWER = (200, " " + COUNT)
 KEYS = """
@@ -49,10 +59,6 @@ def fill(server, stack, queued, key="batch"):
         calls.append(stack.enter_context(Pending(server, body, key)))
         wait_for_load(server, running=2, waiting=waiting)
     return calls
-
-
-def connect(server):
-    return socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), timeout=30)
 
 
 @pytest.mark.parametrize("stream", [False, True])

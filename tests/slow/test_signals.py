@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 from contextlib import suppress
 
 import pytest
@@ -59,6 +60,21 @@ def test_hup_rereads_keys_and_limits_and_cuts_no_stream(puppet_path, tmp_path):
         assert server.ask(chat("cuedirect")).content == COUNT
         assert refusal(server, chat("cuedirect"), key="old-secret").status == 401
         assert pids(server, "worker") == [worker]
+
+
+def test_a_burst_of_hups_piles_up_no_workers_and_the_last_one_counts(puppet_path, tmp_path):
+    (keys := tmp_path / "keys.toml").write_text('[old]\nkey = "old-secret"')
+    with serving(puppet_path, "--keys-file", keys, "--http-workers", 1, key="new-secret") as server:
+        for number in range(100):
+            if number == 99:
+                keys.write_text('[new]\nkey = "new-secret"')
+            server.process.send_signal(signal.SIGHUP)
+            time.sleep(0.01)
+            if number % 10 == 0:
+                assert is_ready(server)
+                assert len(pids(server, "http")) <= 4
+        wait_until(lambda: server.get("/v1/models").ok)
+        assert len(list(server.log_path.parent.glob("lastword-*/counter_*"))) <= 4
 
 
 def test_a_recycled_http_worker_is_replaced_before_its_last_stream_ends(puppet_path):

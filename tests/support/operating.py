@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import signal
+import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
@@ -69,6 +70,16 @@ def log_lines(server, request_id):
 def log_line(server, request_id):
     (line,) = wait_until(lambda: log_lines(server, request_id))
     return line
+
+
+def connect(server, sent=b""):
+    client = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), timeout=30)
+    client.sendall(sent)
+    return client
+
+
+def peak_mb(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
 
 
 def refusal(server, body, **options):

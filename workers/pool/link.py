@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from workers.messages import Command, Event, Job, Load, QueueBounds, Ready
 from workers.pool.queues import HEARTBEAT_SECONDS, QueueClient
 from workers.pool.run_directory import RunDirectory
+from workers.pool.threads import repeat
 
 _CONNECTION_LOST = (OSError, EOFError, RemoteError)
 _RETRY_SECONDS = 0.05
@@ -48,20 +49,19 @@ class Link:
         return self.load.running + self.load.waiting + self._jobs_since_load
 
     def start(self) -> None:
-        threading.Thread(target=self._keep_connected, name=f"link {self.plan.label}", daemon=True).start()
+        repeat(f"{self.plan.label} link", self._connect, _RETRY_SECONDS)
 
     def send(self, command: Command) -> None:
         self._jobs_since_load += isinstance(command, Job)
         self._outgoing.put(command)
 
-    def _keep_connected(self) -> None:
-        while True:
-            if ready := self._directory.ready(self._index):
-                # A proxy's connection belongs to a thread, and is closed only with it.
-                session = threading.Thread(target=self._pump, args=(ready,), name="pump", daemon=True)
-                session.start()
-                session.join()
-            time.sleep(_RETRY_SECONDS)
+    def _connect(self) -> None:
+        """Returns when the connection is lost."""
+        if ready := self._directory.ready(self._index):
+            # A proxy's connection belongs to a thread, and is closed only with it.
+            session = threading.Thread(target=self._pump, args=(ready,), name="pump", daemon=True)
+            session.start()
+            session.join()
 
     def _pump(self, ready: Ready) -> None:
         with suppress(*_CONNECTION_LOST):

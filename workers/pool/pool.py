@@ -2,41 +2,28 @@
 
 import itertools
 import os
-import subprocess
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
-from queue import SimpleQueue
 
 from workers.errors import RequestError, interrupted, shutting_down, unavailable
-from workers.messages import Cancel, Event, Failed, Job, QueueBounds, Started, Withdraw
+from workers.messages import Cancel, Event, Failed, QueueBounds, Started, Withdraw
+from workers.pool.election import SupervisorKeeper
+from workers.pool.handle import JobHandle
 from workers.pool.link import Link
 from workers.pool.routing import choose_replica
 from workers.pool.run_directory import RunDirectory
-from workers.pool.supervisor import elect
+from workers.pool.threads import repeat
 
 _TICK_SECONDS = 0.1
-
-
-@dataclass(eq=False)
-class Call:
-    """A job in flight. Its events arrive in `inbox`."""
-
-    job: Job
-    model: str
-    inbox: SimpleQueue[Event] = field(default_factory=SimpleQueue)
-    link: Link | None = None
-    started: bool = False
-    has_moved: bool = False
-    full_links: list[Link] = field(default_factory=list)
 
 
 class Pool:
     def __init__(self, directory: RunDirectory, bounds: QueueBounds) -> None:
         self.links = [Link(directory, i, bounds, self._deliver, self._rehome) for i in range(len(directory.plans))]
         self._directory = directory
-        self._calls: dict[int, Call] = {}
+        self._supervisor = SupervisorKeeper(directory, _TICK_SECONDS)
+        self._handles: dict[int, JobHandle] = {}
         self._lock = threading.RLock()
         self._ids = itertools.count(os.getpid() << 40)
         self._drain_ends_at: float | None = None
@@ -44,7 +31,7 @@ class Pool:
     def start(self) -> None:
         for link in self.links:
             link.start()
-        threading.Thread(target=self._watch, name="pool", daemon=True).start()
+        repeat("pool", self._tick, _TICK_SECONDS)
         give_up = time.monotonic() + 1  # a new HTTP process should not answer its first probe with "not ready"
         while not self.is_ready and time.monotonic() < give_up:
             time.sleep(0.005)
@@ -56,90 +43,104 @@ class Pool:
     @property
     def is_ready(self) -> bool:
         served = {link.plan.name for link in self.links if link.is_responsive}
-        return all(link.plan.name in served for link in self.links) and not self._directory.shutdown_deadline()
+        return all(link.plan.name in served for link in self.links) and not self.is_draining
 
     def new_job_id(self) -> int:
         return next(self._ids)
 
-    def submit(self, call: Call) -> None:
+    def submit(self, handle: JobHandle) -> None:
         with self._lock:
             if self.is_draining:
                 raise shutting_down()
-            self._calls[call.job.id] = call
-            self._route(call)
+            self._handles[handle.job.id] = handle
+            self._route(handle)
 
-    def release(self, call: Call, finished: bool) -> None:
+    def release(self, handle: JobHandle) -> None:
+        """Forget the job, and cancel it unless it has finished."""
         with self._lock:
-            if self._calls.pop(call.job.id, None) and call.link and not finished:
-                call.link.send(Cancel(call.job.id))
+            if self._handles.pop(handle.job.id, None) and handle.link and not handle.is_finished:
+                handle.link.send(Cancel(handle.job.id))
 
-    def _route(self, call: Call) -> bool:
-        """Without a worker to go to, the call stays parked until one is back."""
-        links = [k for k in self.links if k.plan.name == call.model and k.is_responsive and k not in call.full_links]
-        call.link = None
+    def fail(self, handle: JobHandle, error: RequestError) -> None:
+        self.release(handle)
+        handle.fail(error)
+
+    def withdraw(self, handle: JobHandle, refusal: RequestError) -> None:
+        """Refuse the job unless it has started, which only its worker can tell."""
+        with self._lock:
+            handle.withdrawn_for = refusal
+            if handle.link is None:
+                self.fail(handle, refusal)
+            elif not handle.has_started:
+                handle.link.send(Withdraw(handle.job.id))
+
+    def _route(self, handle: JobHandle) -> bool:
+        """Without a worker to go to, the job stays parked until one is back."""
+        links = {
+            link.plan.replica: link
+            for link in self.links
+            if link.plan.name == handle.model and link.is_responsive and link not in handle.full_links
+        }
+        handle.link = None
         if links:
-            replica = choose_replica(call.job, {link.plan.replica: link.jobs for link in links})
-            call.link = next(link for link in links if link.plan.replica == replica)
-            call.link.send(call.job)
-        return call.link is not None
+            handle.link = links[choose_replica(handle.job, {replica: link.jobs for replica, link in links.items()})]
+            handle.link.send(handle.job)
+        return handle.link is not None
 
     def _deliver(self, link: Link, events: list[Event]) -> None:
         for event in events:
-            if (call := self._calls.get(event.job_id)) is None:
+            if (handle := self._handles.get(event.job_id)) is None:
+                continue
+            if type(event) is Failed:
+                self._note_failure(handle, link, event.error)
                 continue
             if type(event) is Started:
-                call.started = True
-            elif type(event) is Failed:
-                with self._lock:
-                    if event.error.code == "queue_full" and call.job.id in self._calls and not self.is_draining:
-                        call.full_links.append(link)
-                        if self._route(call):
-                            continue
-                    self.release(call, finished=True)  # or its worker's death could still move it
-            call.inbox.put(event)
+                handle.has_started, handle.prompt_tokens = True, event.prompt_tokens
+            handle.inbox.put(event)
+
+    def _note_failure(self, handle: JobHandle, link: Link, error: RequestError) -> None:
+        with self._lock:
+            if error.status == 503 and handle.withdrawn_for:
+                error = handle.withdrawn_for
+            elif error.code == "queue_full" and handle.job.id in self._handles and not handle.has_started:
+                handle.full_links.append(link)
+                if self._route(handle):
+                    return
+            self._handles.pop(handle.job.id, None)  # or its worker's death could still move it
+        handle.fail(error)
 
     def _rehome(self, link: Link) -> None:
         with self._lock:
-            for call in list(self._calls.values()):
-                if call.link is link and not link.is_connected:
-                    if call.started or call.has_moved:
-                        self._fail(call, interrupted("The model worker died during this request.", "worker_died"))
+            for handle in list(self._handles.values()):
+                if handle.link is link and not link.is_connected:
+                    if handle.has_started or handle.has_lost_a_worker:
+                        self.fail(handle, interrupted("The model worker died during this request.", "worker_died"))
                         continue
-                    call.link, call.has_moved = None, True
+                    handle.link, handle.has_lost_a_worker = None, True
             self._route_parked()
 
     def _route_parked(self) -> None:
         now = time.monotonic()
-        for call in [call for call in self._calls.values() if call.link is None]:
-            if self.is_draining:
-                self._fail(call, shutting_down())
-            elif now > call.job.start_by:
-                self._fail(call, unavailable("No worker for this model came up in time.", "worker_unavailable"))
+        for handle in [handle for handle in self._handles.values() if handle.link is None]:
+            if handle.withdrawn_for:
+                self.fail(handle, handle.withdrawn_for)
+            elif now > handle.job.start_by:
+                self.fail(handle, unavailable("No worker for this model came up in time.", "worker_unavailable"))
             else:
-                self._route(call)
+                self._route(handle)
 
-    def _fail(self, call: Call, error: RequestError) -> None:
-        self.release(call, finished=False)
-        call.inbox.put(Failed(call.job.id, error))
-
-    def _watch(self) -> None:
-        supervisor: subprocess.Popen[bytes] | None = None
-        while True:
-            time.sleep(_TICK_SECONDS)
-            with self._lock:
-                self._drain()
-                self._route_parked()
-            if supervisor:
-                supervisor.poll()  # so that one of our own children leaves no zombie
-            with suppress(OSError):  # out of processes or files for now; the next tick tries again
-                supervisor = elect(self._directory) or supervisor
+    def _tick(self) -> None:
+        with self._lock:
+            self._route_parked()
+            self._drain()
+        with suppress(FileNotFoundError):  # the folder is gone, which the master reports
+            self._supervisor.tick()
 
     def _drain(self) -> None:
         if self._drain_ends_at is None and (deadline := self._directory.shutdown_deadline()):
             self._drain_ends_at = deadline
-            for call in self._calls.values():
-                if call.link and not call.started:
-                    call.link.send(Withdraw(call.job.id))
+            for handle in list(self._handles.values()):
+                self.withdraw(handle, shutting_down())
         elif self._drain_ends_at is not None and time.monotonic() > self._drain_ends_at:
-            for call in list(self._calls.values()):
-                self._fail(call, interrupted("The server shut down during this request.", "shutting_down"))
+            for handle in list(self._handles.values()):
+                self.fail(handle, interrupted("The server shut down during this request.", "shutting_down"))

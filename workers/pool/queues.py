@@ -7,7 +7,6 @@ A plain `multiprocessing.Queue` would stay locked for good once a reader or a wr
 import os
 import secrets
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.managers import BaseManager
@@ -16,7 +15,8 @@ from typing import Any, Protocol
 
 import psutil
 
-from workers.messages import Command, Event, Load
+from workers.messages import Command, Delta, Event, Load, PackedLogprobs
+from workers.pool.threads import repeat
 
 Outbox = SimpleQueue[list[Event]]
 _HOUSEKEEPING_SECONDS = 0.1
@@ -44,7 +44,11 @@ class EventsQueue:
             events = self.outbox.get(timeout=HEARTBEAT_SECONDS)
             while not self.outbox.empty():
                 events += self.outbox.get_nowait()
-        return events, self._load()
+        return [_packed(e) if type(e) is Delta and e.logprobs else e for e in events], self._load()
+
+
+def _packed(delta: Delta) -> Delta:
+    return delta._replace(logprobs=PackedLogprobs(list(delta.logprobs)))
 
 
 class JobsQueue:
@@ -68,11 +72,17 @@ class QueueServer:
 
         Manager.register("jobs", lambda: jobs, exposed=["put"])
         Manager.register("events", self._connect, exposed=["get"])
-        self._server = Manager(address, authkey).get_server()
+        server: Any = Manager(address, authkey).get_server()
+        self._server, server.stop_event = server, threading.Event()  # as `serve_forever` would make it
 
     def start(self) -> None:
-        threading.Thread(target=self._server.serve_forever, name="queues", daemon=True).start()
-        threading.Thread(target=self._keep_house, name="housekeeping", daemon=True).start()
+        repeat("queues", self._accept)
+        repeat("housekeeping", self._keep_house, _HOUSEKEEPING_SECONDS)
+
+    def _accept(self) -> None:
+        """The manager's own loop spins while it is out of files, and ends for good if a thread cannot be started."""
+        connection = self._server.listener.accept()
+        threading.Thread(target=self._server.handle_request, args=(connection,), daemon=True).start()
 
     def _connect(self, client: tuple[int, str]) -> EventsQueue:
         """A process that connects again has already failed or moved the jobs that it had here."""
@@ -85,10 +95,8 @@ class QueueServer:
                 self._receiver.abandon(events.outbox)
 
     def _keep_house(self) -> None:
-        while True:
-            time.sleep(_HOUSEKEEPING_SECONDS)
-            self._receiver.refuse_overdue()
-            self._drop_clients(lambda pid: not psutil.pid_exists(pid))
+        self._receiver.refuse_overdue()
+        self._drop_clients(lambda pid: not psutil.pid_exists(pid))
 
 
 class _ClientManager(BaseManager):

@@ -1,5 +1,6 @@
 """The private directory through which one server's processes find each other. Its locks die with their holders."""
 
+import errno
 import fcntl
 import os
 import pickle
@@ -16,6 +17,7 @@ from workers.messages import Ready
 from workers.settings import WorkerPlan
 
 _LONGEST_SOCKET_PATH = 107
+SUPERVISOR = "supervisor"  # in place of a replica's index, for its heartbeat
 
 
 class RunDirectory:
@@ -28,8 +30,17 @@ class RunDirectory:
         if len(os.fsencode(directory.new_socket_path())) > _LONGEST_SOCKET_PATH:
             directory.remove()
             raise StartupError(f"{directory.path.parent} is too long a path for sockets. Set TMPDIR to a shorter one.")
-        directory._write("plans", plans)
-        directory._write("authkey", secrets.token_bytes(32))
+        try:
+            directory._write("plans", plans)
+            directory._write("authkey", secrets.token_bytes(32))
+            # Made now, so that they can still be written once the disk is full.
+            for name in ("shutdown", "supervisor", *(f"failure-{index}" for index in range(len(plans)))):
+                directory._write(name, None)
+            for owner in (SUPERVISOR, *range(len(plans))):
+                (directory.path / f"beat-{owner}").touch()
+        except OSError as error:
+            directory.remove()
+            raise StartupError(f"Cannot write to {directory.path.parent}: {error.strerror}. Set TMPDIR.") from None
         return directory
 
     @cached_property
@@ -74,11 +85,20 @@ class RunDirectory:
         record: Ready | None = self._read(f"ready-{index}")
         return record
 
-    def beat(self, index: int) -> None:
-        os.utime(self.path / f"ready-{index}")
+    def beat(self, owner: int | str) -> None:
+        """A sign of progress from the supervisor, or from a replica's worker, loading or ready."""
+        os.utime(self.path / f"beat-{owner}")
 
-    def last_beat(self, index: int) -> int:
-        return (self.path / f"ready-{index}").stat().st_mtime_ns
+    def last_beat(self, owner: int | str) -> int:
+        return (self.path / f"beat-{owner}").stat().st_mtime_ns
+
+    def note_supervisor(self, pid: int) -> None:
+        self._write("supervisor", pid)
+
+    def supervisor_pid(self) -> int | None:
+        """The latest one's, which may since have died."""
+        pid: int | None = self._read("supervisor")
+        return pid
 
     def report_failure(self, index: int, message: str | None) -> None:
         self._write(f"failure-{index}", message)
@@ -95,9 +115,16 @@ class RunDirectory:
         return deadline
 
     def _write(self, name: str, value: object) -> None:
-        draft = self.path / f"{name}.{os.getpid()}"
-        draft.write_bytes(pickle.dumps(value))
-        draft.replace(self.path / name)
+        draft, record = self.path / f"{name}.{os.getpid()}", pickle.dumps(value)
+        try:
+            draft.write_bytes(record)
+            draft.replace(self.path / name)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not (self.path / name).exists():
+                raise
+            with (self.path / name).open("r+b") as old:  # its block has room, and a pickle marks its own end
+                old.write(record)
 
     def _read(self, name: str) -> Any:
         with suppress(FileNotFoundError):

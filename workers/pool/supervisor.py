@@ -1,6 +1,5 @@
 """The process that starts model workers, and replaces those that die or freeze.
 
-Whoever can take the supervisor's lock starts one: gunicorn's master at first, and later any HTTP process.
 It leaves once neither the master nor any HTTP process holds the lease.
 """
 
@@ -13,9 +12,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from workers.logs import configure_logging
 from workers.pool.children import python_module, tethered
-from workers.pool.run_directory import RunDirectory
+from workers.pool.run_directory import SUPERVISOR, RunDirectory
+from workers.pool.watchdog import Watchdog
 
 log = logging.getLogger("lastword.supervisor")
 _TICK_SECONDS = 0.05
@@ -24,24 +26,15 @@ _STABLE_SECONDS = 10.0
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}  # real-time signals have none
 
 
-def elect(directory: RunDirectory) -> subprocess.Popen[bytes] | None:
-    """Start a supervisor unless one lives. It inherits the lock, so no second one can slip in."""
-    if (lock := directory.take_supervisor_lock()) is None:
-        return None
-    try:
-        return python_module("workers.pool.supervisor", directory.path, pass_fds=[lock])
-    finally:
-        os.close(lock)
-
-
-class Post:
-    """One replica's place, and whichever process fills it."""
+class Replica:
+    """One planned copy of a model, and whichever worker process now serves it."""
 
     def __init__(self, directory: RunDirectory, index: int) -> None:
         self._directory, self._index, self.plan = directory, index, directory.plans[index]
         self._process: subprocess.Popen[bytes] | None = None
         self._ready_at: float | None = None
-        self._beat = self._silent_ticks = 0  # ticks, so that a pause of the whole server is no worker's fault
+        self._watchdog = Watchdog(self.plan.freeze_timeout, _TICK_SECONDS)
+        self._killed_for = ""
         self._start_at, self._backoff = 0.0, _FIRST_BACKOFF
 
     @property
@@ -57,17 +50,18 @@ class Post:
                     self._back_off(f"The worker for {self.plan.path} could not be started: {error}.", now)
         elif (status := self._process.poll()) is not None:
             self._note_death(status, now)
-        elif self._ready_at is None:
-            if (ready := self._directory.ready(self._index)) and ready.pid == self._process.pid:
-                self._ready_at, self._silent_ticks = now, 0
-        elif (beat := self._directory.last_beat(self._index)) != self._beat:
-            self._beat, self._silent_ticks = beat, 0
-        elif self._silent_ticks * _TICK_SECONDS < self.plan.freeze_timeout:
-            self._silent_ticks += 1
-        else:
-            log.error("%s has made no step for %g seconds, and is replaced.", self.plan.label, self.plan.freeze_timeout)
-            self._silent_ticks = 0
-            self._process.kill()  # without waiting, as one stuck in a driver must not hold up the other posts
+        elif self.is_loading and (ready := self._directory.ready(self._index)) and ready.pid == self._process.pid:
+            self._ready_at = now
+        elif self._watchdog.has_expired(self._progress(self._process.pid)):
+            doing = "loading" if self.is_loading else "serving"
+            self._killed_for = f"made no progress in {doing} for {self.plan.freeze_timeout:g} seconds (freeze_timeout)"
+            log.error("%s %s, and is killed.", self.plan.label, self._killed_for)
+            self._process.kill()  # without waiting, as one stuck in a driver must not hold up the other replicas
+
+    def _progress(self, pid: int) -> tuple[int, int, int]:
+        """Loading has long stretches in which a worker cannot report, as it imports or maps a file, but it grows."""
+        size = psutil.Process(pid).memory_info().rss if self.is_loading else 0
+        return pid, self._directory.last_beat(self._index), size
 
     def kill(self) -> None:
         if self._process:
@@ -89,7 +83,8 @@ class Post:
 
     def _note_death(self, status: int, now: float) -> None:
         how = f"was killed by {_SIGNAL_NAMES.get(-status, -status)}" if status < 0 else f"exited with status {status}"
-        reason = self._directory.failure(self._index) or f"The worker for {self.plan.path} {how}."
+        reason = self._directory.failure(self._index) or f"The worker for {self.plan.path} {self._killed_for or how}."
+        self._killed_for = ""
         if self._ready_at is not None and now - self._ready_at > _STABLE_SECONDS:
             self._backoff = _FIRST_BACKOFF
         self._back_off(reason, now, _LONGEST_BACKOFF_AFTER_KILL if status == -signal.SIGKILL else _LONGEST_BACKOFF)
@@ -108,16 +103,20 @@ class Post:
 def main(path: str) -> None:
     directory = RunDirectory(Path(path))
     configure_logging(directory.plans[0].log_level)
-    posts = [Post(directory, index) for index in range(len(directory.plans))]
-    with suppress(FileNotFoundError):  # the directory is gone, and with it the server
-        while directory.is_leased():
-            for post in posts:
+    replicas = [Replica(directory, index) for index in range(len(directory.plans))]
+    while directory.is_intact:
+        # It is out of files or memory for now, or the folder is going. To end over that would end every worker.
+        with suppress(OSError, psutil.Error):
+            directory.beat(SUPERVISOR)
+            if not directory.is_leased():
+                break
+            for replica in replicas:
                 # Workers on one device load by turns, as each sizes its cache and times its steps there.
-                neighbours = (other for other in posts if other.plan.shares_device_with(post.plan))
-                post.tend(time.monotonic(), may_start=not any(other.is_loading for other in neighbours))
-            time.sleep(_TICK_SECONDS)
-    for post in posts:
-        post.kill()
+                neighbours = (other for other in replicas if other.plan.shares_device_with(replica.plan))
+                replica.tend(time.monotonic(), may_start=not any(other.is_loading for other in neighbours))
+        time.sleep(_TICK_SECONDS)
+    for replica in replicas:
+        replica.kill()
     directory.remove()
 
 
