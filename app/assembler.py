@@ -95,6 +95,7 @@ class Reply:
     task: Generate
     model: str
     choices: list[Choice]
+    is_streamed: bool
     uid: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
     prompt_tokens: int = 0
@@ -140,8 +141,8 @@ def generate(model: str | None, task: Generate, wire: Wire, stream: bool) -> Res
     if task.logprobs is not None or task.return_token_ids or task.echo:
         reply_size.check_before_start(task, service.facts(service.resolve_model(model)).context_length)
     handle = context.submit(model, task, stream)
-    wire.reply = Reply(task, handle.model, [Choice(index) for index in range(task.n * len(task.prompts))])
-    writes = _assemble(context, handle, wire, stream)
+    wire.reply = Reply(task, handle.model, [Choice(index) for index in range(task.n * len(task.prompts))], stream)
+    writes = _assemble(context, handle, wire)
     # Nothing is sent before the first token, so that a refusal or an early failure has a real status.
     first = next(writes)
     if not stream:
@@ -159,9 +160,9 @@ def _stream(context: RequestContext, wire: Wire, first: bytes, rest: Iterator[by
         yield last
 
 
-def _assemble(context: RequestContext, handle: JobHandle, wire: Wire, stream: bool) -> Iterator[bytes]:
+def _assemble(context: RequestContext, handle: JobHandle, wire: Wire) -> Iterator[bytes]:
     """Yields what a stream writes, which is whatever has gathered each time. For a whole reply it yields at the end."""
-    reply, keepalive = wire.reply, context.service.settings.keepalive_interval
+    reply, stream, keepalive = wire.reply, wire.reply.is_streamed, context.service.settings.keepalive_interval
     unfinished, written_at = len(reply.choices), time.monotonic()
     timing, unwritten = _Timing(context.log), bytearray()
     for event in handle.events(keepalive):

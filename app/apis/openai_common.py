@@ -86,15 +86,18 @@ class OpenAiWire(Wire):
     def __init__(self, body: Json) -> None:
         self._final_usage = body["stream_options"].get("include_usage", False)
         self._continuous_usage = body["stream_options"].get("continuous_usage_stats", False)
-        self._logprobs: dict[int, dict[str, EncodedArray]] = {}  # each choice's, until they are written
+        self._logprobs: dict[int, Json] = {}  # each choice's, until they are written
 
     @abstractmethod
     def spell_logprobs(self, choice: Choice, entries: list[Logprob], echoed: int) -> dict[str, list[Any]]:
         """The arrays of the `logprobs` object, for a run of tokens whose first `echoed` are the prompt's."""
 
     def absorb_logprobs(self, choice: Choice, delta: Delta) -> None:
-        arrays = self._logprobs.setdefault(choice.index, defaultdict(EncodedArray))
         entries, echoed = iter(delta.logprobs), len(delta.logprobs) - len(delta.token_ids)
+        if self.reply.is_streamed and len(delta.logprobs) <= _LOGPROBS_AT_ONCE:  # few, and written at once
+            self._logprobs[choice.index] = self.spell_logprobs(choice, list(entries), echoed)
+            return
+        arrays = self._logprobs.setdefault(choice.index, defaultdict(EncodedArray))
         while run := list(islice(entries, _LOGPROBS_AT_ONCE)):
             for name, items in self.spell_logprobs(choice, run, echoed).items():
                 arrays[name].extend(items)
