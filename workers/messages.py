@@ -196,6 +196,7 @@ class Ending(NamedTuple):
     cause: Cause
     finish_reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None = None
+    check_after: str | None = None  # if set, the reply has still to be checked against its schemas, after this prefill
 
 
 class Logprob(NamedTuple):

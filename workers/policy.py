@@ -6,7 +6,7 @@ The policy does no I/O, reads no clock, and does not know whether the reply is s
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from workers.messages import Cause, Ending, Kind, Limits, Part
 from workers.text.parser import Parser, Phase
@@ -20,7 +20,12 @@ class Grammar(Protocol):
     @property
     def finished(self) -> bool: ...
 
+    @property
+    def is_loose(self) -> bool: ...
+
     def consume(self, token: int) -> None: ...
+
+    def try_text(self, text: str) -> bool: ...
 
     def forced_tokens(self) -> list[int]: ...
 
@@ -34,6 +39,7 @@ class Lexicon:
     close_reasoning: tuple[int, ...] = ()
     reopen_reasoning: tuple[int, ...] = ()  # where a header could start a second block
     open_call: tuple[int, ...] = ()
+    close_ends_answers: bool = False  # so that it can never be banned
 
 
 class Policy:
@@ -125,8 +131,12 @@ class Policy:
         parser, phase, text = self._parser, self._parser.phase, self._decoder.decode(self._unread)
         self._unread.clear()
         if self._grammar and phase is Phase.REASONING:
-            # Text that shares a token with the closing marker has not been through the grammar, so it is left out.
-            self._screen([part for character in text if parser.phase is phase for part in parser.feed(character)])
+            # Text that shares a token with the closing marker has not been through the grammar, which may refuse it.
+            while text and parser.phase is phase:
+                self._screen(parser.feed(text[0]))
+                text = text[1:]
+            if text and self._grammar.try_text(text):
+                self._screen(parser.feed(text))
         else:
             self._screen(parser.feed(text))
 
@@ -153,7 +163,7 @@ class Policy:
             self._release_stops()
             self._show(part)
             if part.kind is Kind.CALL_END and not self._limits.parallel_tool_calls:
-                self.ending = self.ending or Ending(Cause.TOOL_CALL, "tool_calls")
+                self.ending = self.ending or self._finished(Cause.TOOL_CALL, "tool_calls")
                 break
 
     def _show(self, part: Part) -> None:
@@ -178,11 +188,18 @@ class Policy:
         if cause in _CUT_SHORT:
             self.ending = Ending(cause, "length")
         elif cause is Cause.END_OF_TURN and parser.calls_complete == parser.calls_begun > 0:
-            self.ending = Ending(cause, "tool_calls")
+            self.ending = self._finished(cause, "tool_calls")
+        elif cause is Cause.END_OF_TURN:
+            self.ending = self._finished(cause, "stop")
         else:
             self.ending = Ending(cause, "stop", stop_token)
         self._screen(released)  # text that the parser held may itself hold a stop, which then is the reason
         self._release_stops()
+
+    def _finished(self, cause: Cause, reason: Literal["stop", "tool_calls"]) -> Ending:
+        """The ending of a reply that is whole, and so must match its schemas."""
+        is_unproven = self._grammar is not None and (self._grammar.is_loose or self._parser.has_untagged_calls)
+        return Ending(cause, reason, check_after=self._parser.prefill if is_unproven else None)
 
     def _steer(self) -> None:
         """Decide what the next token must be, and what it must not be."""
@@ -206,7 +223,7 @@ class Policy:
             banned += [*lexicon.end_tokens, *lexicon.open_call]
         if self._was_closed and lexicon.reopen_reasoning:
             banned += lexicon.reopen_reasoning if parser.phase is Phase.OPENING else ()
-        elif self._was_closed and len(lexicon.close_reasoning) == 1:
+        elif self._was_closed and len(lexicon.close_reasoning) == 1 and not lexicon.close_ends_answers:
             banned += lexicon.close_reasoning
         self.banned = tuple(banned)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from workers.text.dialects import DIALECTS, REASONING
+from workers.text.presets import CALLS, REASONING
 
 T = TypeVar("T")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,7 +53,7 @@ class ModelSettings:
         0.05, "Seconds within which a stream's tokens are sent together. 0 sends each step's at once.", least=0, most=1
     )
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's own template.")
-    dialect: str = setting("auto", "How the model writes tool calls.", choices=("auto", *DIALECTS))
+    dialect: str = setting("auto", "How the model writes tool calls.", choices=("auto", *CALLS))
     reasoning: str = setting("auto", "How the model marks its reasoning.", choices=("auto", "none", *REASONING))
     thinking_budget_tokens: int | None = setting(None, "The default for requests that give none.", least=0)
     answer_reserve_tokens: int | None = setting(None, "The default for requests that give none.", least=0)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from flask import Blueprint, Response
-from marshmallow import ValidationError, fields, post_load, validate
+from marshmallow import ValidationError, fields, post_load, validate, validates_schema
 
 from app.apis.endpoint import post
 from app.apis.fields import (
@@ -11,7 +11,9 @@ from app.apis.fields import (
     MAX_MESSAGES,
     MAX_TOOLS,
     MAX_TOP_LOGPROBS,
+    MEDIA_TYPES,
     TEXT_ONLY,
+    UNSEEN,
     Body,
     Boolean,
     Either,
@@ -20,19 +22,28 @@ from app.apis.fields import (
     Unsupported,
     ignored,
     one_of,
+    refuse_latest_media,
+    refuse_misspelt_content,
 )
-from app.apis.generation import ConversationBody, FunctionTool, ToolName, json_text, make_chat
+from app.apis.generation import EFFORTS, ConversationBody, FunctionTool, Thinking, ToolName, json_text, make_chat
 from app.apis.openai_common import OpenAiBody, OpenAiWire, make_openai_task, token_text
 from app.assembler import Block, Change, Choice, generate
 from workers.errors import RequestError
 from workers.messages import Chat, Delta, Json, Kind, Logprob, Message, ToolCall
 
 routes = Blueprint("chat", __name__)
+_TEXT_TYPES = ("text", "refusal", "thinking")
 
 
 class ContentPart(Body):
-    type = fields.String(required=True, validate=validate.OneOf(("text", "refusal", "thinking"), error=TEXT_ONLY))
+    type = fields.String(required=True, validate=validate.OneOf((*_TEXT_TYPES, *MEDIA_TYPES), error=TEXT_ONLY))
     text, refusal, thinking = fields.String(), fields.String(), fields.String()
+
+    @post_load
+    def _with_its_text(self, data: Json, **_: Any) -> Json:
+        if data["type"] == "text" and "text" not in data:
+            raise ValidationError("Missing data for required field.", "text")
+        return {"text": UNSEEN} if data["type"] in MEDIA_TYPES else data
 
 
 class CalledFunction(Body):
@@ -57,9 +68,13 @@ class ChatMessage(Body):
     function_call = Unsupported(instead="tool_calls")
     audio, images = Unsupported(why=TEXT_ONLY), Unsupported(why=TEXT_ONLY)
 
-    @post_load
-    def _as_message(self, data: Json, **_: Any) -> Message:
+    @post_load(pass_original=True)
+    def _as_message(self, data: Json, given: Json, **_: Any) -> Message:
         content, reasoning = data["content"], data["reasoning_content"] or data["reasoning"]
+        if not content:
+            refuse_misspelt_content(given, self.fields)
+        if given.get("content") is None and data["role"] not in ("assistant", "tool"):
+            raise ValidationError("Missing data for required field.", "content")
         if isinstance(content, list):
             reasoning = reasoning or "\n".join(part["thinking"] for part in content if "thinking" in part)
             content = "\n".join(text for part in content if (text := part.get("text") or part.get("refusal")))
@@ -80,11 +95,23 @@ class NamedTool(Body):
     function = fields.Nested(ToolName, required=True)
 
 
+class ReasoningOptions(Body):
+    effort, enabled = one_of(*EFFORTS), Boolean()
+    max_tokens = Unsupported(instead="thinking_budget_tokens")
+
+
 class Conversation(ConversationBody):
     messages = Items(ChatMessage, MAX_MESSAGES, least=1, required=True)
     tools = Items(ChatTool, MAX_TOOLS, load_default=list)
     tool_choice = Either({str: one_of("none", "auto", "required"), dict: fields.Nested(NamedTool)}, load_default="auto")
     continue_final_message, add_generation_prompt = Boolean(), Boolean()
+    # Other servers' ways to switch reasoning on or off.
+    enable_thinking, think = Boolean(), Either({bool: Boolean(), str: one_of(*EFFORTS)})
+    thinking, reasoning = fields.Nested(Thinking), fields.Nested(ReasoningOptions)
+
+    @validates_schema(pass_original=True)
+    def _check_media(self, _: Json, given: Json, **__: Any) -> None:
+        refuse_latest_media(given.get("messages"), "messages")
 
 
 class ChatBody(Conversation, OpenAiBody):
@@ -95,10 +122,17 @@ class ChatBody(Conversation, OpenAiBody):
     functions, function_call = Unsupported(instead="tools"), Unsupported("none", "auto", instead="tool_choice")
     echo = Unsupported(False, instead="/v1/completions")
     web_search_options = Unsupported()
+    system = Unsupported(instead="a system message")
+    skip_special_tokens = Unsupported(True, instead="/v1/completions")
 
 
 def chat_of(body: Json) -> Chat:
     choice, tools = body["tool_choice"], [tool["function"] for tool in body["tools"]]
+    think, reasoning = body.get("think"), body.get("reasoning", {})
+    if effort := reasoning.get("effort") or (isinstance(think, str) and think):
+        body = {"reasoning_effort": effort} | body
+    if isinstance(switch := reasoning.get("enabled", think), bool):
+        body = {"enable_thinking": switch} | body
     if isinstance(choice, dict):
         return make_chat(body, body["messages"], tools, named_tool=choice["function"]["name"])
     return make_chat(body, body["messages"], tools, choice)

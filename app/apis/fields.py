@@ -1,6 +1,7 @@
 """Marshmallow fields that take JSON's types strictly, and the limits that requests must keep to."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 import orjson
@@ -22,6 +23,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_TOKEN_IDS = 1 << 20
 STATELESS = "This server stores nothing: send the whole conversation each time."
 TEXT_ONLY = "This server takes text only: no images, audio or files."
+UNSEEN = "[An image or a file was here. You can read only text, so say so if it matters.]"
+MEDIA_TYPES = ("image", "image_url", "input_image", "file", "input_file", "input_audio", "audio_url", "video_url")
 _INT64 = 2**63 - 1
 
 
@@ -114,7 +117,7 @@ class Either(fields.Field[Any]):
 
     def _deserialize(self, value: Any, *_: Any, **__: Any) -> Any:
         if type(value) not in self.by_type:
-            names: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
+            names: dict[type, str] = {str: "a string", list: "a list", dict: "an object", bool: "a boolean"}
             hint = f" {TEXT_ONLY}" if isinstance(value, dict) and str in self.by_type else ""
             raise ValidationError(f"Must be {' or '.join(names[kind] for kind in self.by_type)}.{hint}")
         return self.by_type[type(value)].deserialize(value)
@@ -146,6 +149,37 @@ class TextPart(Body):
     @post_load
     def _as_text(self, data: Json, **_: Any) -> Any:
         return data["text"]
+
+
+class MediaPart(Body):
+    """Refusing it would end the conversation for good, since a client sends its history again with every turn."""
+
+    @post_load
+    def _as_note(self, data: Json, **_: Any) -> str:
+        return UNSEEN
+
+
+MEDIA = dict.fromkeys(MEDIA_TYPES, MediaPart)
+
+
+def refuse_latest_media(messages: Any, param: str) -> None:
+    """The user's latest message is the one that the client can still change. `messages` are as they were sent."""
+    index = len(messages) - 1 if isinstance(messages, list) else -1
+    while index >= 0 and messages[index].get("role") in ("system", "developer", "assistant"):  # or a prefill
+        index -= 1
+    content = messages[index].get("content") if index >= 0 and messages[index].get("role") == "user" else None
+    for place, part in enumerate(content if isinstance(content, list) else ()):
+        source = part.get("source") if part["type"] == "document" else {"type": "text"}
+        if part["type"] in MEDIA_TYPES or source["type"] != "text":
+            raise ValidationError({param: {index: {"content": {place: {"type": [TEXT_ONLY]}}}}})
+
+
+def refuse_misspelt_content(given: Json, known: Mapping[str, Any]) -> None:
+    """For a message that has turned out empty."""
+    for name in list(given)[:64]:
+        is_like_content = name in ("text", "parts", "message") or get_close_matches(name[:16].lower(), ["content"])
+        if name not in known and given[name] and is_like_content:
+            raise ValidationError(f"Missing, and {name[:64]} is not a field of a message.", "content")
 
 
 class Text(Either):

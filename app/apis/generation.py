@@ -92,6 +92,7 @@ class GenerationBody(Body):
     min_tokens = Integer()
     ignore_eos = Boolean()
     stop = Either({str: stop_strings().inner, list: stop_strings()})
+    stop_sequences = stop_strings()
     stop_token_ids = TokenIds(MAX_STOPS)
     max_time = Number(0, 1e9)
     structured_outputs = fields.Nested(StructuredOutputs)
@@ -99,6 +100,24 @@ class GenerationBody(Body):
     cache_salt = fields.String(validate=validate.Length(max=1024))
     user, metadata, store, service_tier, safety_identifier = (ignored() for _ in range(5))
     prompt_cache_key, prompt_cache_retention = ignored(), ignored()
+    # Other servers' fields that would change the reply.
+    repeat_penalty = Unsupported(1, instead="repetition_penalty")
+    n_predict, num_predict, max_new_tokens = (Unsupported(-1, instead="max_tokens") for _ in range(3))
+    min_new_tokens = Unsupported(0, instead="min_tokens")
+    guided_json, guided_regex, guided_choice, guided_grammar, grammar, json_schema, format, regex, ebnf = (
+        Unsupported(instead="structured_outputs") for _ in range(9)
+    )
+    options = Unsupported(why="Give temperature, max_tokens and the like at the top level.")
+    lora, lora_path = Unsupported(), Unsupported()
+    typical_p, typ_p, tfs_z, length_penalty = (Unsupported(1) for _ in range(4))
+    top_n_sigma, adaptive_target = Unsupported(-1, 0), Unsupported(-1)
+    mirostat, mirostat_mode, dry_multiplier, xtc_probability, dynatemp_range, top_a, smoothing_factor = (
+        Unsupported(0) for _ in range(7)
+    )
+    no_repeat_ngram_size, use_beam_search, include_stop_str_in_output = (Unsupported(0) for _ in range(3))
+    truncate_prompt_tokens, allowed_token_ids, bad_words, banned_strings, logits_processors, structural_tag = (
+        Unsupported() for _ in range(6)
+    )
 
 
 class AnswerFormat(Body):
@@ -121,6 +140,11 @@ class ToolName(Body):
     name = fields.String(required=True)
 
 
+class Thinking(Body):
+    type = one_of("enabled", "adaptive", "between_tools", "disabled", required=True)
+    budget_tokens = Integer()
+
+
 class ConversationBody(Body):
     """What chat-like requests add."""
 
@@ -129,6 +153,8 @@ class ConversationBody(Body):
     chat_template_kwargs = JsonObject()
     thinking_budget_tokens, reasoning_budget_tokens, thinking_token_budget = (Integer(-1) for _ in range(3))
     answer_reserve_tokens = Integer()
+    documents = Unsupported(why="Put their text in a message.")
+    chat_template = Unsupported(why="Only the server's chat_template setting replaces a template.")
 
 
 def json_text(arguments: str | Json) -> str:
@@ -174,6 +200,8 @@ def make_chat(
     if tool_choice == "required" and not tools:
         raise RequestError("tool_choice: a call is required, but there are no tools.", "tool_choice")
     effort = {"reasoning_effort": body["reasoning_effort"]} if "reasoning_effort" in body else {}
+    switch = body["thinking"]["type"] != "disabled" if "thinking" in body else body.get("enable_thinking")
+    effort |= {} if switch is None else {"enable_thinking": switch}
     return Chat(
         tuple(messages),
         tuple(tools),
@@ -188,11 +216,14 @@ def make_chat(
 def make_task(body: Json, prompts: tuple[Prompt, ...], **translated: Any) -> Generate:
     """`translated` holds what an API spells in its own way, under our names; None means absent."""
     values = body | {name: value for name, value in translated.items() if value is not None}
-    stop = values.get("stop", ())
+    stop = values.get("stop_sequences") or values.get("stop", ())
     values["stop"] = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
     values["top_k"] = max(values.get("top_k", 0), 0)
     spellings = ("thinking_budget_tokens", "reasoning_budget_tokens", "thinking_token_budget")
-    budget = next((values[name] for name in spellings if name in values), None)
+    thinking = body.get("thinking", {})
+    # Some templates have no switch, and a budget of 0 works on those too.
+    stated = 0 if thinking.get("type") == "disabled" else thinking.get("budget_tokens")
+    budget = next((values[name] for name in spellings if name in values), stated)
     values["thinking_budget_tokens"] = 2**63 if budget == -1 else budget  # -1 lifts the model's default too
     if structured := values.get("structured_outputs"):
         if values.get("format"):

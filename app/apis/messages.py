@@ -29,14 +29,10 @@ _DELTAS = {
 @post(routes, "/v1/messages", schema=MessagesBody())
 def messages(body: Json) -> Response:
     """Generate the next turn of a conversation, as Anthropic's Messages API does."""
-    thinking = body.get("thinking", {})
     task = make_task(
         body,
         (chat_of(body),),
-        stop=body.get("stop_sequences"),
         parallel_tool_calls=False if body["tool_choice"].get("disable_parallel_tool_use") else None,
-        # Some templates have no switch, and a budget of 0 works on those too.
-        thinking_budget_tokens=0 if thinking.get("type") == "disabled" else thinking.get("budget_tokens"),
         format=make_format(body["output_config"].get("format", body.get("output_format")), "output_config.format"),
     )
     return generate(body.get("model"), task, MessagesWire(), body["stream"])
@@ -49,7 +45,7 @@ def count_tokens(body: Json) -> Response:
 
 
 class MessagesWire(BlockwiseWire):
-    def whole(self) -> Json:
+    def whole_body(self) -> Json:
         return self._message() | {"content": list(map(_whole_block, self.choice.blocks))} | self._ending()
 
     def first_frames(self) -> Iterator[bytes]:
@@ -96,7 +92,7 @@ class MessagesWire(BlockwiseWire):
 
     def _ending(self) -> Json:
         assert self.choice.ending
-        cause, finish_reason, match = self.choice.ending
+        cause, finish_reason, match, _ = self.choice.ending
         return {
             "stop_reason": _BY_CAUSE.get(cause, _BY_FINISH_REASON[finish_reason]),
             "stop_sequence": match if cause is Cause.STOP_STRING else None,

@@ -1,15 +1,15 @@
 """The bodies of requests to /v1/messages, and the conversation in them."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
-from marshmallow import ValidationError, fields, post_load
+from marshmallow import ValidationError, fields, post_load, validates_schema
 
 from app.apis.fields import (
     MAX_CONTENT_PARTS,
     MAX_MESSAGES,
     MAX_TOOLS,
+    MEDIA,
     STATELESS,
     TEXT_ONLY,
     Body,
@@ -18,13 +18,15 @@ from app.apis.fields import (
     Integer,
     Items,
     JsonObject,
+    MediaPart,
     Tagged,
     Text,
     TextPart,
     Unsupported,
     ignored,
     one_of,
-    stop_strings,
+    refuse_latest_media,
+    refuse_misspelt_content,
 )
 from app.apis.generation import (
     EFFORTS,
@@ -32,6 +34,7 @@ from app.apis.generation import (
     ConversationBody,
     FunctionTool,
     GenerationBody,
+    Thinking,
     join_turns,
     json_text,
     make_chat,
@@ -49,7 +52,9 @@ class PlainSource(TextPart):
 
 class DocumentBlock(Body):
     title, context = fields.String(), fields.String()
-    source = Tagged({"text": PlainSource}, refusal=TEXT_ONLY, required=True)
+    source = Tagged(
+        {"text": PlainSource, **dict.fromkeys(("base64", "url", "file"), MediaPart)}, refusal=TEXT_ONLY, required=True
+    )
 
     @post_load
     def _as_text(self, data: Json, **_: Any) -> str:
@@ -65,7 +70,7 @@ class ToolReferenceBlock(TextPart):
     text = fields.String(required=True, data_key="tool_name")
 
 
-_TEXT_BLOCKS = {"text": TextPart, "document": DocumentBlock, "search_result": SearchResultBlock}
+_TEXT_BLOCKS = {"text": TextPart, "document": DocumentBlock, "search_result": SearchResultBlock, **MEDIA}
 
 
 class ThinkingBlock(Body):
@@ -90,9 +95,11 @@ class ToolResultBlock(Body):
     content = Text({**_TEXT_BLOCKS, "tool_reference": ToolReferenceBlock}, load_default="")
     is_error = Boolean(load_default=False)
 
-    @post_load
-    def _as_message(self, data: Json, **_: Any) -> Message:
+    @post_load(pass_original=True)
+    def _as_message(self, data: Json, given: Json, **_: Any) -> Message:
         """Templates have no flag for a failure, so it is said in words."""
+        if not data["content"]:
+            refuse_misspelt_content(given, self.fields)
         return Message("tool", "Error: " * data["is_error"] + data["content"], tool_call_id=data["tool_use_id"])
 
 
@@ -132,11 +139,6 @@ class ToolChoice(Body):
     disable_parallel_tool_use = Boolean()
 
 
-class Thinking(Body):
-    type = one_of("enabled", "adaptive", "between_tools", "disabled", required=True)
-    budget_tokens = Integer()
-
-
 class OutputConfig(Body):
     effort = one_of(*EFFORTS)
     format = fields.Nested(AnswerFormat)
@@ -155,10 +157,13 @@ class CountTokensBody(ConversationBody):
     mcp_servers = Unsupported(why="This server runs no tools.")
     cache_control, context_management, speed = ignored(), ignored(), ignored()
 
+    @validates_schema(pass_original=True)
+    def _check_media(self, _: Json, given: Json, **__: Any) -> None:
+        refuse_latest_media(given["messages"], "messages")
+
 
 class MessagesBody(CountTokensBody, GenerationBody):
     max_tokens = Integer()
-    stop_sequences = stop_strings()
     compaction = Unsupported(why="Ask for a summary in a message.")
 
 
@@ -168,8 +173,5 @@ def chat_of(body: Json) -> Chat:
     options = body | ({"reasoning_effort": effort} if (effort := body["output_config"].get("effort")) else {})
     choice, tools = body["tool_choice"], list(filter(None, body["tools"]))  # without those that a server would run
     named_tool = choice["name"] if choice["type"] == "tool" else None
-    chat = make_chat(
-        options, join_turns(pieces, "system", "user", "assistant"), tools, _MODES[choice["type"]], named_tool
-    )
-    switch = {"enable_thinking": body["thinking"]["type"] != "disabled"} if "thinking" in body else {}
-    return replace(chat, template_kwargs=switch | chat.template_kwargs)
+    turns = join_turns(pieces, "system", "user", "assistant")
+    return make_chat(options, turns, tools, _MODES[choice["type"]], named_tool)

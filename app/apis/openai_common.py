@@ -8,6 +8,7 @@ from typing import Any
 
 from marshmallow import fields, post_load
 
+from app.apis.checked import check_schemas
 from app.apis.errors import openai_error
 from app.apis.fields import MAX_CHOICES, Body, Boolean, Integer, JsonObject, Unsupported, ignored
 from app.apis.generation import AnswerFormat, GenerationBody, make_format, make_task
@@ -41,27 +42,17 @@ class ResponseFormat(AnswerFormat):
 
 class OpenAiBody(GenerationBody):
     n = Integer(1, MAX_CHOICES)
-    max_tokens, max_completion_tokens = Integer(), Integer()
+    max_tokens, max_completion_tokens, max_output_tokens = Integer(), Integer(), Integer()
     stream_options = fields.Nested(StreamOptions, load_default=dict)
     response_format = fields.Nested(ResponseFormat)
     return_token_ids = Boolean()
     prediction = ignored()
     best_of = Integer(1)
-    repeat_penalty = Unsupported(1, instead="repetition_penalty")
-    n_predict = Unsupported(-1, instead="max_tokens")
-    guided_json, guided_regex, guided_choice, guided_grammar, grammar, json_schema = (
-        Unsupported(instead="structured_outputs") for _ in range(6)
-    )
-    typical_p, length_penalty = Unsupported(1), Unsupported(1)
-    mirostat, dry_multiplier, xtc_probability, use_beam_search, include_stop_str_in_output = (
-        Unsupported(0) for _ in range(5)
-    )
-    truncate_prompt_tokens, allowed_token_ids, bad_words = Unsupported(), Unsupported(), Unsupported()
     prompt_logprobs = Unsupported(instead="echo with logprobs on /v1/completions")
 
 
 def make_openai_task(body: Json, prompts: tuple[Prompt, ...], logprobs: int | None) -> Generate:
-    budget_name = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
+    budget_name = next(filter(body.__contains__, ("max_completion_tokens", "max_tokens")), "max_output_tokens")
     if body.get(budget_name) == 0 and not body.get("echo"):
         raise RequestError(f"{budget_name}: must be at least 1, except with echo.", budget_name)
     if body.get("best_of", 1) > body.get("n", 1):
@@ -116,6 +107,7 @@ class OpenAiWire(Wire):
         """The choice's part of each chunk for `delta`. The last gets the token ids and the ending."""
 
     def whole(self) -> Json:
+        check_schemas(self.reply.task, self.reply.choices)
         choices = [
             {
                 "index": choice.index,
@@ -128,6 +120,8 @@ class OpenAiWire(Wire):
         return self._envelope(self.whole_object, choices) | {"usage": self._usage()} | self._only_prompt_ids()
 
     def frames(self, choice: Choice, changes: list[Change], delta: Delta) -> Iterator[bytes]:
+        if delta.ending:
+            check_schemas(self.reply.task, [choice])
         chunks = self.chunk_choices(choice, changes, delta)
         if self.reply.task.return_token_ids:
             chunks[-1] |= self._ids(choice, delta.token_ids, with_prompt=choice.deltas == 1)
@@ -189,5 +183,5 @@ class OpenAiWire(Wire):
 
 def _ending(choice: Choice) -> Json:
     assert choice.ending
-    cause, finish_reason, stop_reason = choice.ending
+    cause, finish_reason, stop_reason, _ = choice.ending
     return {"finish_reason": finish_reason, "finish_cause": cause, "stop_reason": stop_reason}

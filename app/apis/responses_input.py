@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from marshmallow import ValidationError, fields, post_load
+from marshmallow import ValidationError, fields, post_load, validates_schema
 
 from app.apis.fields import (
     MAX_CONTENT_PARTS,
     MAX_MESSAGES,
     MAX_TOOLS,
+    MEDIA,
     STATELESS,
     Body,
     Either,
@@ -20,6 +21,7 @@ from app.apis.fields import (
     Unsupported,
     ignored,
     one_of,
+    refuse_latest_media,
     tool_name,
 )
 from app.apis.generation import (
@@ -57,7 +59,7 @@ class RefusalPart(TextPart):
 
 def _text(**options: Any) -> Text:
     kinds = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-    return Text({**dict.fromkeys(kinds, TextPart), "refusal": RefusalPart}, **options)
+    return Text({**dict.fromkeys(kinds, TextPart), "refusal": RefusalPart, **MEDIA}, **options)
 
 
 class MessageItem(Body):
@@ -184,6 +186,10 @@ class ResponsesBody(GenerationBody, ConversationBody):
     background = Unsupported(False, why=STATELESS)
     truncation, context_management, max_tool_calls = ignored(), ignored(), ignored()
     stream_options, prompt_cache_options, client_metadata = ignored(), ignored(), ignored()
+
+    @validates_schema(pass_original=True)
+    def _check_media(self, _: Json, given: Json, **__: Any) -> None:
+        refuse_latest_media(given["input"], "input")
 
 
 def offers_of(body: Json) -> dict[str, Offer]:

@@ -194,7 +194,7 @@ def test_extensions_and_effort(api):
         ({"tool_choice": {"type": "function", "name": "absent"}}, "tool_choice", "absent"),
         ({"include": ["message.output_text.logprobs"]}, "include[0]", "/v1/chat/completions"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "no schema"),
-        ({"text": {"format": {"type": "json_schema", "schema": {"uniqueItems": True}}}}, "text.format", "uniqueItems"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"$ref": "#/lost"}}}}, "text.format", "nowhere"),
     ],
 )
 def test_refusals(api, fields, param, words):

@@ -120,11 +120,11 @@ def test_stops_and_min_tokens_work_within_a_format(puppet):
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        ({"type": "array", "uniqueItems": True}, "the keyword uniqueItems is not supported"),
-        (record(a={"not": {"type": "null"}}), "the keyword not is not supported"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf needs branches that cannot overlap; use anyOf"),
-        ({"type": "string", "format": "colour"}, "the format colour is not supported"),
-        ({"type": "string", "pattern": r"(a)\1"}, "in a pattern, backreferences are not supported"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "nothing can match it"),
+        (
+            record(a={"type": "string", "pattern": "("}),
+            'it is not a valid JSON schema: at /properties/a/pattern, "(" is not a "regex"',
+        ),
         ({"$ref": "#/$defs/lost"}, "$ref leads nowhere: #/$defs/lost"),
         ({"$ref": "#"}, "nothing can match it"),
     ],
@@ -148,17 +148,12 @@ def test_a_remote_reference_is_never_fetched(puppet):
 @pytest.mark.parametrize(
     "wanted",
     [
-        {"regex": "a{1000000}"},
-        {"regex": "[xy]((a{1000}){1000}){1000}"},
         {"regex": "(" * 50_000 + ")" * 50_000},
         {"grammar": "start: start"},
-        {"grammar": 'start: /[xy]/ more\nmore: "a" more'},
         {"grammar": "root ::= " + "(" * 50_000},
         {"grammar": "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(20_000)) + 'r20000 ::= "a"'},
-        {"json": {"type": "array", "items": {"const": 1}, "minItems": 10**9}},
-        {"json": {"type": "object", "properties": {f"key{n}": {"type": "string"} for n in range(12_000)}}},
     ],
-    ids=range(9),
+    ids=range(4),
 )
 def test_a_grammar_without_bounds_is_refused_and_the_worker_lives(puppet, wanted):
     pid = puppet.workers()[0]["pid"]
@@ -174,13 +169,19 @@ def test_gbnf_escapes_mean_their_code_points(puppet):
 
 
 def test_large_but_finite_grammars_are_served(puppet):
+    for wanted in ({"regex": "x((a{1000}){1000}){1000}"}, {"grammar": 'start: "x" more\nmore: "a" more'}):
+        puppet.both(raw("cueraw", structured_outputs=wanted), content="x" + "a" * 199, finish="length")
+    wide = {"type": "object", "properties": {f"key{n}": {"type": "string"} for n in range(12_000)}}
+    puppet.both(chat("cuejson", **asking_for(wide)), content=OSLO, finish="stop")
+    long = {"type": "array", "items": {"const": 1}, "minItems": 10**9}
+    puppet.both(raw("cueraw", max_tokens=4, structured_outputs={"json": long}), content="[1, ")
     puppet.both(raw("cueraw", max_tokens=4, structured_outputs={"json": {"const": "z" * 100_000}}), content='"zzz')
     puppet.both(raw("nothing", structured_outputs={"grammar": 'start: start "a" | "b"'}), content="b")
 
 
-def test_512_tools_are_bound_although_one_must_be_loosened(rig):
+def test_512_tools_are_bound_although_nothing_fits_one(rig):
     tools = [Tool(f"t{n}", parameters=record(**{f"key{n}": {"const": n}})) for n in range(511)]
-    tools.append(Tool("odd", parameters=record(keys={"type": "array", "uniqueItems": True})))
+    tools.append(Tool("odd", parameters=record(keys=False)))
     request = rig.prepare(tools=tuple(tools), tool_choice="required", limits=Limits(parallel_tool_calls=False))
     assert rig.walk(request, 0, '<tool_call>\n{"name": "t345"').parsed_calls == [("t345", {"key345": 345})]
 

@@ -73,13 +73,17 @@ def test_with_a_schema_the_model_chooses_between_a_call_and_an_answer(puppet):
     puppet.both(chat("cuejson", **both), content=json.dumps(OSLO[1]), calls=[], finish="stop")
 
 
-def test_what_cannot_be_compiled_is_loosened_unless_strict(puppet):
-    awkward = record(city={"type": "string", "pattern": "(?=O)"}, days={"enum": [5]})
+def test_what_cannot_be_compiled_is_checked_only_if_strict(puppet):
+    awkward = record(city={"type": "string", "pattern": "^(?!O)"}, days={"enum": [5]})
     body = chat("cuecall", tool_choice="required", parallel_tool_calls=False)
-    reply = puppet.both(body | {"tools": [tool("weather", awkward), tool("lost", {"$ref": "#/nowhere"})]})
+    lost = {"$ref": "#/nowhere"}
+    reply = puppet.both(body | {"tools": [tool("weather", awkward), tool("lost", lost)]})
     assert reply.parsed_calls == [("weather", {"city": "Oslo", "days": 5})]
-    with pytest.raises(Refused, match="strict tool weather cannot be enforced: in a pattern, look-around") as refusal:
+    with pytest.raises(Refused, match="call to weather failed the check against its schema: at /city") as refusal:
         puppet.ask(body | {"tools": [tool("weather", awkward, strict=True)]})
+    assert (refusal.value.status, refusal.value.error["param"]) == (422, "tools")
+    with pytest.raises(Refused, match=r"strict tool lost cannot be enforced: \$ref leads nowhere") as refusal:
+        puppet.ask(body | {"tools": [tool("lost", lost, strict=True)]})
     assert (refusal.value.status, refusal.value.error["param"]) == (400, "tools")
 
 

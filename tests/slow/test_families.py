@@ -48,6 +48,13 @@ def test_a_turn_cut_at_every_budget_is_the_same_streamed_and_whole(name, server)
     assert reply.tokens == len(member.family.split(member.scripts[0].text))
 
 
+def test_a_strict_tool_changes_nothing_in_a_valid_turn(name, server):
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
+    for cue in ("cuecalls", "cueanswer"):
+        free, bound = server.ask(asking(cue)), server.ask(asking(cue, tools=strict))
+        assert (bound.reasoning, bound.content, bound.calls) == (free.reasoning, free.content, free.calls)
+
+
 def test_history_goes_back_in_the_familys_own_syntax(name, server):
     calls = [
         {"id": f"toolu_foreign-{tool}", "type": "function", "function": {"name": tool, "arguments": json.dumps(values)}}

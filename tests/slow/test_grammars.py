@@ -12,11 +12,13 @@ from tests.support.puppet import write_puppet
 from workers.messages import Chat, Format, Limits, Message, Tool, ToolCall
 from workers.settings import ModelSettings
 from workers.text.parser import Phase
+from workers.text.presets import CALLS
 
 WALKS = 4
 REAL = [("hermes", "qwen2"), ("qwen-xml", "qwen35"), ("gemma4", "gemma-4"), ("llama3", "llama-bpe")]
 REAL += [("generic", "llama-spm"), ("mistral", "llama-spm")]
-MADE = [(name, kind) for name in TEMPLATES for kind in ("control", "user-defined", "plain")]
+MADE = [(name, "control") for name in TEMPLATES]
+MADE += [(name, kind) for name in TEMPLATES if name in CALLS for kind in ("user-defined", "plain")]
 # Tokens that run across the edge of a marker or a value, as real vocabularies have them.
 STRADDLING = ['>{"', '">', "><", ">\n", "]{", '"}', "}}", "}\n", '":', ' "', "\n\n", "</", "null", "true", " to", "12"]
 
@@ -50,6 +52,10 @@ FORMAT = Format("json", ANSWER, "response_format")
 VALID_CALLS = [
     ("get", {"city": 'Oslo, "the\ncity" <b> 茶', "days": 3}),
     ("get_time", {}),
+    ("get", {"days": 3, "city": "Oslo"}),
+    ("pick", {"day": "2024-02-03", "short": "ab", "zip": "07", "unit": "12", "flag": False}),
+    ("mixed", {"maybe": "a", "level": "1", "either": "words"}),
+    ("plant", {"tags": [], "tree": {"kids": [{"kids": [], "label": "b"}], "label": "a"}}),
     ("pick", {"flag": True, "note": "x", "unit": "cm", "zip": "07", "short": "a\nb"}),
     ("plant", {"tree": {"label": "a", "kids": [{"label": "b"}]}, "tags": ["x", "y"]}),
     ("free", {"a": "text", "b": [1, {"c": "d"}]}),
@@ -66,7 +72,7 @@ def rig(request, tmp_path_factory):
         path = real_vocabulary(vocabulary)
     else:
         write_puppet(path := folder / "model.gguf", family_of(name, vocabulary), [], 64, STRADDLING)
-    return Rig(path, ModelSettings(chat_template=str(folder / "template"), dialect=name))
+    return Rig(path, ModelSettings(chat_template=str(folder / "template")))
 
 
 def in_phase(rig, phase):
@@ -131,7 +137,8 @@ def spelling(rig, calls):
     chat = Chat((ASK, Message("assistant", tool_calls=made), *results), TOOLS)
     text = b"".join(rig.vocabulary.table.pieces[t] for t in rig.prompts.encode(chat, 9999).tokens).decode()
     text, form = text[text.rindex(ASK.content) :], rig.dialect.calls
-    start = " to=" if rig.dialect.has_channels else form.opener if form.opener_written else '{"name"'
+    start = " to=" if rig.dialect.has_channels else form.opener if form.opener_written else form.head
+    start = start.partition("NAME")[0] or calls[0][0]
     return text[text.index(start) :]
 
 

@@ -6,13 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.parsing import MARKER, TOKEN_SIZES, cut, parse
+from tests.support.parsing import MARKER, TOKEN_SIZES, cut, named, offered, parse, real
 from workers.text import reader
-from workers.text.dialects import DIALECTS, detect
 from workers.text.parser import Expectation, Parser, Phase
+from workers.text.presets import CALLS
 
 TYPES = {"s": "string", "n": "integer", "o": "object", "u": ["string", "null"]}
-TOOLS = {"f": {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}}
+TOOLS = offered({"f": {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}})
+DERIVED = ["Cohere2MoE", "Kimi-K3", "MiniMax-M3", "muse-spark", "openbmb-MiniCPM5-1B", "thinkingmachines-Inkling"]
 SCRAPS = [
     *"{}[]\"'\\,:<>= \n;fsnou1é",
     *("\n\n", " " * 33, "x" * 300, "true", "None", "\\u00e9", "\\ud800", "\\x", "```", "-1.5e3", '<|"|>'),
@@ -21,13 +22,14 @@ SCRAPS = [
 
 
 def dialect_named(name):
-    return detect("</think>", (), name)
+    return named(name) if name in CALLS else real(name).dialect
 
 
 def scraps_of(dialect):
     form = dialect.calls
     holes = {"NAME": "f", "IS_STRING": "true", "ID": "0", "VALUE": "\0"}
     forms = [form.opener, form.opener + form.lead + form.head, form.head, form.tail, form.closer, *form.stray_heads]
+    forms += [*dialect.framing.opens, *dialect.framing.marks]
     forms += [form.member.replace("KEY", key) for key in TYPES] + [dialect.reasoning.open, dialect.reasoning.close]
     filled = re.sub("|".join(holes), lambda hole: holes[hole[0]], "\0".join(forms)).split("\0")
     return sorted({*filled, *MARKER.findall(dialect.markup)} - {""})
@@ -36,9 +38,9 @@ def scraps_of(dialect):
 @st.composite
 def replies(draw):
     """A valid turn with scraps of markup spliced in, or scraps alone."""
-    dialect = dialect_named(draw(st.sampled_from(sorted(DIALECTS))))
+    dialect = dialect_named(draw(st.sampled_from([*CALLS, *DERIVED])))
     scraps = st.lists(st.sampled_from(scraps_of(dialect)) | st.sampled_from(SCRAPS), max_size=12).map("".join)
-    call = ("f", dialect.calls.spell({"s": "a\nb", "n": 1, "o": {"k": [None]}, "u": "null"}))
+    call = ("f", {"s": "a\nb", "n": 1, "o": {"k": [None]}, "u": "null"})
     text = dialect.calls.write([call] * draw(st.integers(1, 2))) * draw(st.booleans())
     for _ in range(draw(st.integers(1, 3))):
         start = draw(st.integers(0, len(text)))
@@ -54,10 +56,9 @@ def check_any_boundaries(reply, sizes, by_model):
     assert parse(text, expectation, by_model) == whole
     assert parse(cut(text, sizes), expectation, by_model) == whole
     dialect = expectation.dialect
-    if by_model and not whole.calls and not dialect.has_channels:  # then only reasoning's markers may go
-        kept = iter(whole.reasoning + whole.text)
-        markers = [*MARKER.findall(dialect.reasoning.open), "thought", dialect.reasoning.close]
-        assert all(char in kept for char in re.sub("|".join([*map(re.escape, markers), r"\s"]), "", text))
+    if by_model and not whole.calls and not dialect.has_channels:  # then only markup may go
+        shown = whole.reasoning + whole.text
+        assert all(shown.count(prose) == text.count(prose) for prose in ("é", "x" * 300))
 
 
 @settings(max_examples=1000)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tests.support.harness import Reply
+from tests.support.parsing import ENDS, real, tokens_of
 from tests.support.peers import real_template
 from tests.support.puppet import Family
 from workers.engine.llama import Model
@@ -16,11 +17,11 @@ from workers.intake.intake import JobState
 from workers.intake.prompts import PromptEncoder
 from workers.messages import Chat, Generate, Job, Kind, Limits, Message, Sampling
 from workers.settings import ModelSettings
-from workers.text.dialects import DIALECTS
+from workers.text.dialects import TELLTALE
 
 ASK = Message("user", "Go.")
 _CONTEXT = 1 << 17
-_CLOSERS = frozenset(b'"]},<>')
+_CLOSERS = frozenset(b'"]})<>')
 TEMPLATES = {
     "hermes": "Qwen-Qwen3-0.6B",
     "qwen-xml": "Qwen3.5-4B",
@@ -37,10 +38,22 @@ TEMPLATES = {
     "deepseek-v3.2": "deepseek-ai-DeepSeek-V3.2",
     "deepseek-v4": "deepseek-ai-DeepSeek-V4",
     "kimi-k2": "Kimi-K2-Thinking",
+    "cohere": "Cohere2MoE",
+    "command-r-plus": "CohereForAI-c4ai-command-r-plus-tool_use",
+    "apertus": "Apertus-8B-Instruct",
+    "seed": "ByteDance-Seed-OSS",
+    "kimi-k3": "Kimi-K3",
+    "lfm": "LFM2.5-8B-A1B",
+    "minimax-m3": "MiniMax-M3",
+    "minicpm": "openbmb-MiniCPM5-1B",
+    "functionary": "meetkai-functionary-medium-v3.2",
+    "muse": "muse-glimmer",
+    "inkling": "thinkingmachines-Inkling",
+    "solar": "upstage-Solar-Open-100B",
     "generic": "microsoft-Phi-3.5-mini-instruct",
 }
 MARKER = re.compile(
-    r"""<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|｜DSML｜|\[/?[A-Z_]+\]|</?(?:think|tool_call|arg_key|arg_value)>"""
+    r"""<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|｜DSML｜|\[/?[A-Z_]+\]|</?(?:(?:seed:|mm:)?(?:think|tool_call)|arg_key|arg_value)>"""
 )
 
 
@@ -56,8 +69,10 @@ def asking_for(schema):
 def family_of(name, kind):
     """A real template, with its markers as `control` tokens, as `user-defined` tokens or as `plain` text."""
     template = real_template(TEMPLATES[name])
-    markers = sorted(set(MARKER.findall(DIALECTS[name].markup + template)))
-    return Family(template, ["<eot>", *markers * (kind == "control")], markers * (kind == "user-defined"))
+    markup = real(TEMPLATES[name]).dialect.markup
+    ends = ENDS.findall(template)[:1] or ["<eot>"]
+    markers = sorted({*MARKER.findall(markup + template), *filter(TELLTALE.search, tokens_of(markup))} - {*ends})
+    return Family(template, [*ends, *markers * (kind == "control")], markers * (kind == "user-defined"))
 
 
 @dataclass
@@ -72,7 +87,9 @@ class Rig:
         table, markup = self.vocabulary.table, self.dialect.markup.encode()
         self._ids = {piece: token for token, piece in enumerate(table.pieces)}
         # The walk leans to tokens that end a value or could be taken for markup, so that it is short and awkward.
-        self._leaning = np.array([5 * (piece in markup) + 4 * bool(_CLOSERS & set(piece)) for piece in table.pieces])
+        self._leaning = np.array(
+            [5 * (piece in markup and b"," not in piece) + 4 * bool(_CLOSERS & set(piece)) for piece in table.pieces]
+        )
         self._leaning[[*self.vocabulary.markers.values(), *table.end]] = 0
         self._leaning = self._leaning.astype(np.float32)
         favoured = [token for text, token in self.vocabulary.markers.items() if text.encode() in markup]

@@ -80,8 +80,10 @@ def test_continued_reasoning_opens_one_block_where_thinking_is_off_by_default():
 
 def test_system_messages_merge_or_join_the_user_as_the_template_needs():
     messages = (Message("system", "A"), ASK, Message("system", "B"), Message("user", "Well?"))
-    assert shown(real(QWEN35), Chat(messages)).startswith("<|im_start|>system\nA\n\nB<|im_end|>\n<|im_start|>user\n")
-    assert "<start_of_turn>user\nA\n\nB\n\nQuestion?\n\nWell?<end" in shown(
+    assert shown(real(QWEN35), Chat(messages)).startswith(
+        "<|im_start|>system\nA<|im_end|>\n<|im_start|>user\nQuestion?\n\nSystem message: B<|im_end|>"
+    )
+    assert "<start_of_turn>user\nA\n\nQuestion?\n\nSystem message: B\n\nWell?<end" in shown(
         real("google-gemma-2-2b-it"), Chat(messages)
     )
 

@@ -2,22 +2,23 @@
 
 import pytest
 
-from tests.support.parsing import Turn, parse
+from tests.support.parsing import Turn, named, offered, parse
 from workers.messages import Kind
-from workers.text.dialects import DIALECTS, detect
 from workers.text.parser import Expectation, Parser, Phase
+from workers.text.presets import CALLS
 
 TYPES = {"city": "string", "days": "integer", "tags": "array", "hot": "boolean", "note": ["string", "null"]}
-TOOLS = {"weather": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "clock": {}}
+TOOLS = offered({"weather": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "clock": {}})
 OSLO, CLOCK = ("weather", {"city": "Oslo"}), ("clock", {})
 ENVELOPE = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 HERMES = f"<tool_call>\n{ENVELOPE}\n</tool_call>"
 XML_CITY = "<function=weather>\n<parameter=city>\nOslo\n"
+DSML_CITY = '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n<｜DSML｜parameter name="city" string="true">Oslo'
 QUOTE = '<|"|>'
 
 
 def read(dialect, text, by_model=True, **expected):
-    expectation = Expectation(detect("</think>", (), dialect), **{"phase": Phase.OPENING, "tools": TOOLS} | expected)
+    expectation = Expectation(named(dialect), **{"phase": Phase.OPENING, "tools": TOOLS} | expected)
     turn = parse([text], expectation, by_model)
     assert parse(text, expectation, by_model) == turn
     return turn
@@ -49,6 +50,21 @@ def read(dialect, text, by_model=True, **expected):
         ("qwen-xml", f"<tool_call>\n{XML_CITY}</parameter>"),
         ("qwen-xml", "<tool_call><function=weather><parameter=city>Oslo</parameter></function></tool_call>"),
         ("qwen-xml", HERMES),
+        ("hermes", ENVELOPE),
+        ("hermes", f"```json\n{ENVELOPE}\n```\n"),
+        ("hermes", f"```xml\n{HERMES}\n```"),
+        ("qwen-xml", f"[{ENVELOPE}]"),
+        ("gemma4", '{"arguments": {"city": "Oslo"}, "name": "weather"}'),
+        ("glm", f'{{"type": "function", "function": {ENVELOPE}}}'),
+        ("gpt-oss", f"<|channel|>final<|message|>{ENVELOPE}"),
+        ("hermes", f"<tool_call>\n{ENVELOPE}\n</tool>"),
+        ("hermes", f"<tool_call>\n{ENVELOPE}\n</tool_call"),
+        ("qwen-xml", f"<tool_call>\n{XML_CITY}</param>\n</func>\n</tool_calls>"),
+        ("qwen-xml", f"<tool_call>\n</tool_call>\n<tool_call>\n{XML_CITY}</parameter>\n</function>\n</tool_call>"),
+        ("deepseek-v4", f"{DSML_CITY}</｜DSML｜parameter>\n</｜DSML｜inv>\n</｜DSML｜tool_calls>"),
+        ("deepseek-v4", f"{DSML_CITY}</｜DSML｜param>\n</invoke>\n</｜DSML｜tool>"),
+        ("lfm", "[weather(city='Oslo')]"),
+        ("lfm", '<|tool_call_start|>weather( city = "Oslo", )<|tool_call_end|>'),
         ("glm", "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</tool_call>"),
         ("glm", '<tool_call>weather\n{"city": "Oslo"}\n</tool_call>'),
         ("gemma4", f"<|tool_call>call:weather{{city:Oslo{QUOTE}}}<tool_call|>"),
@@ -74,7 +90,13 @@ def test_a_stray_call_is_read_as_meant(dialect, text):
 @pytest.mark.parametrize(
     ("dialect", "text"),
     [
-        ("hermes", ENVELOPE),
+        ("hermes", f"{ENVELOPE} is how a call looks."),
+        ("hermes", f"Like this:\n```json\n{ENVELOPE}\n```"),
+        ("hermes", ENVELOPE.replace("weather", "unknown")),
+        ("hermes", '{"name": "weather"}'),
+        ("hermes", '{"name": "weather", "arguments": {"city": "Os'),
+        ("hermes", "It ends with `</tool_call>`"),
+        ("qwen-xml", "<function>\n  <parameter>1</parameter>\n</function>\n"),
         ("hermes", "Calls start with <tool_call> and end with </tool_call>."),
         ("hermes", "It ends with <tool_call>"),
         ("hermes", '<tool_call>{"arguments": {"city": "never named'),
@@ -108,6 +130,14 @@ def test_what_is_no_call_comes_back_unchanged(dialect, text):
         ("hermes", "<think>\n1 < 2 </th\n</think>\n\n  Yes\n\nno", Turn("  Yes\n\nno", "1 < 2 </th")),
         ("hermes", "<think>\nnever closed", Turn(reasoning="never closed")),
         ("hermes", "</think>\n\nYes", Turn("Yes")),
+        ("hermes", "Before.\n<tool_call>\n</tool_call>\nAfter.", Turn("Before.\nAfter.")),
+        ("hermes", "Done.</tool_call>", Turn("Done.")),
+        ("hermes", "Done.\n<tool_call>\n", Turn("Done.")),
+        ("hermes", f'{ENVELOPE}\n{{"name": "clock", "arguments": {{}}}}', Turn(calls=[OSLO, CLOCK])),
+        ("qwen-xml", "</parameter>\n</function>\n</tool_call>\n\nDone.", Turn("Done.")),
+        ("deepseek-v4", "One.\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>\nTwo.", Turn("One.\nTwo.")),
+        ("mistral", "Done.[TOOL_CALLS][]", Turn("Done.")),
+        ("lfm", "<|tool_call_start|>[]<|tool_call_end|>Done.", Turn("Done.")),
         ("glm-4.7", "<tool_call>clock", Turn(calls=[CLOCK])),
         ("llama3", f'Sure.\n{ENVELOPE}; {{"name": "clock", "parameters": {{}}}}', Turn("Sure.", calls=[OSLO, CLOCK])),
         ("gpt-oss", "<|channel|>analysis<|message|>Hm<|end|><|channel|>final<|message|>Yes", Turn("Yes", "Hm")),
@@ -145,6 +175,7 @@ def xml(key, value):
         ("qwen-xml", xml("note", "7"), {"note": "7"}),
         ("qwen-xml", xml("undeclared", '{"a": 1}'), {"undeclared": {"a": 1}}),
         ("qwen-xml", xml("city", "Oslo\n<parameter=days>\n3"), {"city": "Oslo", "days": 3}),
+        ("lfm", "[weather(city='f('a'), b', tags=(1, None))]", {"city": "f('a'), b", "tags": [1, None]}),
         ("gemma4", f"<|tool_call>call:weather{{tags:[a{QUOTE},{QUOTE}b{QUOTE}]}}", {"tags": ["a", "b"]}),
         ("gemma4", f"<|tool_call>call:weather{{city:Oslo, NO{QUOTE},days:3}}", {"city": "Oslo, NO", "days": 3}),
         (
@@ -174,11 +205,36 @@ def test_without_tools_nothing_is_a_call():
     assert read("hermes", HERMES, tools={}) == Turn(HERMES)
 
 
-@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
-def test_a_call_ends_at_its_last_character(dialect):
+DIGITS = {"$ref": "#/$defs/Digits"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"allOf": [DIGITS]}, "7"),
+        (DIGITS | {"maxLength": 5}, "7"),
+        ({"anyOf": [DIGITS, {"type": "null"}], "minLength": 1}, "7"),
+        ({"oneOf": [{"allOf": [{"minLength": 1}, {"anyOf": [DIGITS]}]}, {"type": "boolean"}]}, "7"),
+        ({"allOf": [{"type": ["string", "integer"]}, {"type": ["string", "null"]}]}, "7"),
+        ({"enum": ["7", 8]}, "7"),
+        ({"anyOf": [DIGITS, {"allOf": [{"type": "number"}]}]}, 7),
+    ],
+)
+@pytest.mark.parametrize("nesting", ["properties", "allOf", "anyOf"])
+def test_a_value_takes_its_type_through_any_combination(schema, value, nesting):
+    root = {"properties": {"city": schema}}
+    root = root if nesting == "properties" else {nesting: [{"required": ["other"]}, root]}
+    tools = offered({"weather": root | {"$defs": {"Digits": {"type": "string"}}}})
+    assert read("qwen-xml", xml("city", "7"), tools=tools) == Turn(calls=[("weather", {"city": value})])
+
+
+@pytest.mark.parametrize(
+    "name", sorted(CALLS.keys() - {"lfm"})
+)  # where only what follows shows that a string has ended
+def test_a_call_ends_at_its_last_character(name):
     """Generation stops there when only one call is allowed."""
-    form = dialect.calls
-    text = form.write([("weather", form.spell(OSLO[1]))]).removesuffix(form.closer)
+    dialect = named(name)
+    text = dialect.calls.write([OSLO]).removesuffix(dialect.calls.closer)
     parser = Parser(Expectation(dialect, Phase.OPENING, tools=TOOLS))
     assert Kind.CALL_END not in [part.kind for part in parser.feed(text[:-1])]
     assert parser.feed(text[-1])[-1].kind is Kind.CALL_END

@@ -7,12 +7,12 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.parsing import named
 from workers.messages import Cause, Kind, Limits
 from workers.policy import Lexicon, Policy
-from workers.text.dialects import detect
 from workers.text.parser import Expectation, Parser, Phase
 
-THINKING = detect("<think></think>", ())
+THINKING = named("hermes")
 _ATOMS = ["a", "b", "ab", " ", "\n", "\n\n", "é", "🍵", "<", "<think>", "</think>", "</th"]
 _BROKEN = [b"\xff", b"\xf0\x9f", b"\x80"]
 
@@ -90,7 +90,7 @@ def joined(shown, kind):
 def test_the_policy_agrees_with_the_reference(pieces, stops, budget, min_tokens, phase, every):
     limits = Limits(max_tokens=budget, min_tokens=min_tokens, stop=stops)
     policy, shown = judge(pieces, limits, phase, every=every)
-    outcome = joined(shown, Kind.REASONING), joined(shown, Kind.TEXT), policy.tokens, policy.ending
+    outcome = joined(shown, Kind.REASONING), joined(shown, Kind.TEXT), policy.tokens, policy.ending[:3]
     assert outcome == reference(pieces, limits, phase)
 
 
@@ -108,7 +108,7 @@ def test_the_window_and_the_budget_are_told_apart():
     pieces = [b"a"] * 9
     assert judge(pieces, Limits(max_tokens=4), room=4)[0].ending.cause is Cause.MAX_TOKENS
     assert judge(pieces, Limits(max_tokens=5), room=4)[0].ending.cause is Cause.CONTEXT_WINDOW
-    assert judge(pieces, Limits(), room=4)[0].ending == (Cause.CONTEXT_WINDOW, "length", None)
+    assert judge(pieces, Limits(), room=4)[0].ending[:3] == (Cause.CONTEXT_WINDOW, "length", None)
 
 
 def test_a_deadline_releases_held_text():
@@ -117,4 +117,4 @@ def test_a_deadline_releases_held_text():
     assert policy.take_parts() == [(Kind.TEXT, "it is ")]
     policy.expire()
     assert policy.take_parts() == [(Kind.TEXT, "blue")]
-    assert policy.ending == (Cause.DEADLINE, "length", None)
+    assert policy.ending[:3] == (Cause.DEADLINE, "length", None)

@@ -13,7 +13,10 @@ from workers.text.constraint import Constraint, GrammarCompiler
 from workers.text.dialects import CHANNEL_REASONING
 from workers.text.grammar import Demand
 from workers.text.parser import Expectation, Phase
+from workers.text.schemas import Schema
+from workers.text.stops import index_stops
 from workers.text.vocabulary import TokenTable, TooLong
+from workers.text.watch import IsClosed
 
 
 @dataclass(frozen=True)
@@ -62,16 +65,17 @@ class Preparer:
         def single(marker: str) -> tuple[int, ...]:
             return (vocabulary.markers[marker],) if marker in vocabulary.markers else ()
 
+        # llama.cpp takes some tokens for ends by their names, even where one only closes the reasoning.
+        close = tuple(vocabulary.encode(dialect.reasoning.close, continues=True) if dialect.reasoning else ())
         self._raw = Lexicon(shown(""), table.end)
         self._raw_with_special = Lexicon(table.pieces, table.end)
         self._chat = Lexicon(
             pieces=shown(dialect.markup),
-            end_tokens=table.end | set(single(dialect.calls.end_of_turn)),
-            close_reasoning=tuple(
-                vocabulary.encode(dialect.reasoning.close, continues=True) if dialect.reasoning else ()
-            ),
+            end_tokens=table.end - (set(close) - {table.eos}) | set(single(dialect.calls.end_of_turn)),
+            close_reasoning=close,
             reopen_reasoning=tuple(vocabulary.encode(CHANNEL_REASONING)[:1] if dialect.has_channels else ()),
             open_call=single(dialect.calls.opener),
+            close_ends_answers=bool(dialect.reasoning and dialect.reasoning.close in dialect.framing.closes),
         )
         self._grammars = GrammarCompiler(vocabulary, self._chat.end_tokens)
 
@@ -82,6 +86,7 @@ class Preparer:
         vocabulary.check(task.sampling.logit_bias, "logit_bias")
         vocabulary.check(task.limits.stop_token_ids, "stop_token_ids")
         limits = task.limits
+        index_stops(limits.stop)
         if limits.thinking_budget_tokens is None:
             limits = replace(limits, thinking_budget_tokens=self._settings.thinking_budget_tokens)
         if limits.answer_reserve_tokens is None:
@@ -90,17 +95,17 @@ class Preparer:
             state,
             task,
             limits,
-            prompts=[self._prepare_prompt(task, prompt) for prompt in task.prompts],
+            prompts=[self._prepare_prompt(task, prompt, lambda: state.closed) for prompt in task.prompts],
             table=vocabulary.table,
             context_length=self._context_length,
             deadline=job.deadline if limits.max_time is None else min(job.deadline, job.arrived + limits.max_time),
             scope=(job.caller, task.cache_salt) if task.cache_prompt else job.id,
         )
 
-    def _prepare_prompt(self, task: Generate, prompt: Prompt) -> PreparedPrompt:
+    def _prepare_prompt(self, task: Generate, prompt: Prompt, is_closed: IsClosed) -> PreparedPrompt:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
         try:
-            encoded = self._prompts.encode(prompt, self._context_length, task.add_special_tokens)
+            encoded = self._prompts.encode(prompt, self._context_length, task.add_special_tokens, is_closed)
         except TooLong as over:
             raise too_long(param, f"more than {over.args[0]}", self._context_length) from None
         tokens = encoded.tokens
@@ -111,7 +116,9 @@ class Preparer:
 
         if not isinstance(prompt, Chat):
             lexicon = self._raw if task.skip_special_tokens else self._raw_with_special
-            constraint = self._grammars.compile(Demand(format=task.format), None) if task.format else None
+            constraint = (
+                self._grammars.compile(Demand(format=task.format), None, "", is_closed) if task.format else None
+            )
             echo = (
                 prompt
                 if isinstance(prompt, str)
@@ -123,20 +130,18 @@ class Preparer:
         tools = tuple(t for t in prompt.tools if prompt.tool_choice != "none" and prompt.named_tool in (None, t.name))
         required = prompt.tool_choice == "required"
         enforced = bool(task.format or required or any(t.strict or dialect.name == "generic" for t in tools))
-        demand = Demand(
-            encoded.phase, task.format, tools, required, task.limits.parallel_tool_calls and not prompt.named_tool
-        )
+        several_calls = task.limits.parallel_tool_calls and not prompt.named_tool
+        demand = Demand(encoded.phase, task.format, tools, required, several_calls, bool(encoded.prefill))
         expectation = Expectation(
             dialect,
             encoded.phase,
             encoded.after_marker,
-            tools={tool.name: tool.parameters for tool in tools},
+            tools={tool.name: Schema(tool.parameters) for tool in tools},
             enforced=enforced,
             call_required=required,
-            calls_after_text=not task.format,
+            has_format=bool(task.format),
+            prefill=encoded.prefill,
             skips_space=self._prompts.vocabulary.adds_space and encoded.phase is Phase.OPENING and not task.format,
         )
-        if not enforced:
-            return PreparedPrompt(tokens, expectation, self._chat, None, "")
-        constraint = self._grammars.compile(demand, dialect)
-        return PreparedPrompt(tokens, replace(expectation, tools=constraint.tools), self._chat, constraint, "")
+        constraint = self._grammars.compile(demand, dialect, encoded.prefill, is_closed) if enforced else None
+        return PreparedPrompt(tokens, expectation, self._chat, constraint, "")

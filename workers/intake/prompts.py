@@ -13,10 +13,12 @@ from workers.errors import RequestError, StartupError
 from workers.messages import Chat, Detokenize, Prompt, Tokenize, Tokens
 from workers.pool.hardware import schedule_this_thread
 from workers.settings import ModelSettings
-from workers.text import dialects
+from workers.text.derive import find_dialect
+from workers.text.jinja import Program
 from workers.text.parser import Phase
 from workers.text.template import ChatTemplate
 from workers.text.vocabulary import TooLong, Vocabulary
+from workers.text.watch import IsClosed, never
 
 _MOST_TOKENS_LOOKED_UP = 1 << 20
 _BULK_CHARS = 16_000
@@ -27,6 +29,7 @@ class Encoded:
     tokens: list[int]
     phase: Phase = Phase.ANSWER
     after_marker: bool = False
+    prefill: str = ""
 
 
 class PromptEncoder:
@@ -36,16 +39,20 @@ class PromptEncoder:
             Path(settings.chat_template).read_text("utf-8-sig") if settings.chat_template else model.chat_template()
         )
         tool_source = "" if settings.chat_template else model.chat_template("tool_use")
-        self.dialect = dialects.detect(source + tool_source, table.special, settings.dialect, settings.reasoning)
-        self.vocabulary = Vocabulary(table, _yielding(model.tokenize), source + tool_source + self.dialect.markup)
         try:
-            self._template = ChatTemplate(source, self.dialect, self.vocabulary, tool_source) if source else None
+            program = Program(source, tool_source, table.text(table.bos), table.text(table.eos))
         except TemplateError as error:
             raise StartupError(f"The chat template does not compile ({error}). Give one with chat_template.") from None
+        sources, ends = source + tool_source, list(map(table.text, table.end))
+        self.dialect = find_dialect(program.sample, sources, table.special, ends, settings.dialect, settings.reasoning)
+        self.vocabulary = Vocabulary(table, _yielding(model.tokenize), sources + self.dialect.markup)
+        self._template = ChatTemplate(program, self.dialect, self.vocabulary) if source else None
         effort = {"reasoning_effort": settings.reasoning_effort} if settings.reasoning_effort else {}
         self._defaults = effort | (settings.chat_template_kwargs or {})
 
-    def encode(self, prompt: Prompt, most_tokens: int, add_special_tokens: bool = True) -> Encoded:
+    def encode(
+        self, prompt: Prompt, most_tokens: int, add_special_tokens: bool = True, is_closed: IsClosed = never
+    ) -> Encoded:
         """Counting goes on well past `most_tokens`, so that a refusal can say by how much the prompt is over."""
         if isinstance(prompt, tuple):
             self.vocabulary.check(prompt, "prompt")
@@ -55,17 +62,17 @@ class PromptEncoder:
         if self._template is None:
             message = "messages: this model has no chat template. Use /v1/completions, or set chat_template."
             raise RequestError(message, "messages")
-        rendered = self._template.render(prompt, self._defaults)
+        rendered = self._template.render(prompt, self._defaults, is_closed)
         tokens = self._encode_text(rendered.text, most_tokens, add_special_tokens)
-        return Encoded(tokens, rendered.phase, rendered.after_marker)
+        return Encoded(tokens, rendered.phase, rendered.after_marker, rendered.prefill)
 
-    def look_up(self, job_id: int, task: Tokenize | Detokenize) -> Tokens:
+    def look_up(self, job_id: int, task: Tokenize | Detokenize, is_closed: IsClosed = never) -> Tokens:
         if isinstance(task, Detokenize):
             self.vocabulary.check(task.tokens, "tokens")
             ids = list(task.tokens)
         else:
             try:
-                ids = self.encode(task.prompt, _MOST_TOKENS_LOOKED_UP // 4, task.add_special_tokens).tokens
+                ids = self.encode(task.prompt, _MOST_TOKENS_LOOKED_UP // 4, task.add_special_tokens, is_closed).tokens
             except TooLong:
                 message = f"The text has more than {_MOST_TOKENS_LOOKED_UP} tokens."
                 raise RequestError(message, "messages" if isinstance(task.prompt, Chat) else "prompt") from None

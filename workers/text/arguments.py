@@ -1,29 +1,34 @@
 """Read a call's arguments, in any family's syntax, and write them as JSON text."""
 
+import ast
 import json
+from collections.abc import Container
 from contextlib import suppress
 from typing import NoReturn
 
-from workers.messages import Json
-from workers.text import schemas
-from workers.text.dialects import dumps
+from workers.text.dialects import dumps, type_name
 from workers.text.loose_json import escaped, literal, read_value
-from workers.text.reader import SPACE, Reader, Sink, Waits, pattern
-from workers.text.syntax import Syntax
+from workers.text.reader import END, SPACE, Ended, Match, Pattern, Reader, Sink, Waits, pattern
+from workers.text.schemas import Place, Schema
+from workers.text.syntax import ARGUMENT_KEYS, BOOKKEEPING_KEYS, FENCE, UNTAGGED_CALL, Syntax
 
 _OBJECT = pattern(rf"{SPACE}(?=\{{)")
 _CONTAINER = pattern(rf"{SPACE}(?=[{{\[])")
 _STRING = pattern(f'{SPACE}(?=")')
 _NULL = pattern(f"{SPACE}(?:null|None)")
 _NEWLINE = pattern(r"\n")
+_CDATA_START, _CDATA_END = pattern(r"<!\[CDATA\["), pattern(r"\]\]>(?=\s{0,32}</)")
+_BEFORE_UNTAGGED, _AFTER_UNTAGGED = pattern(f"{SPACE}{FENCE}?"), pattern(rf"{SPACE}(?:[,;]|```)?{SPACE}")
+_END = pattern(f"(?={END})")
+_DEEPEST, _LONGEST_LITERAL = 64, 20_000
 
 
 def read_json_arguments(reader: Reader, write: Sink, syntax: Syntax) -> Waits[None]:
     if (yield from reader.take(_CONTAINER)):
-        yield from read_value(reader, write, syntax.boundary)
+        yield from read_value(reader, write, syntax.notation)
     elif (yield from reader.take(_STRING)):  # the object, encoded once more, as OpenAI's own replies have it
         pieces: list[str] = []
-        yield from read_value(reader, pieces.append, syntax.boundary)
+        yield from read_value(reader, pieces.append, syntax.notation)
         text = json.loads("".join(pieces)).encode(errors="replace").decode().strip() or "{}"
         write(text if _type_of(text) == "object" else dumps({"arguments": text}))
     else:
@@ -31,59 +36,131 @@ def read_json_arguments(reader: Reader, write: Sink, syntax: Syntax) -> Waits[No
         write("{}")
 
 
-def read_arguments(reader: Reader, write: Sink, syntax: Syntax, schema: Json, enforced: bool) -> Waits[None]:
+def read_arguments(reader: Reader, write: Sink, syntax: Syntax, schema: Schema, enforced: bool) -> Waits[None]:
     """`enforced` says that a grammar shaped the text, so that nothing in it has strayed."""
-    if not syntax.member or (yield from reader.take(_OBJECT)):
+    if not syntax.calls.member or (yield from reader.take(_OBJECT)):
         yield from read_json_arguments(reader, write, syntax)
-        return
-    declared = schemas.properties(schema)
-    separator = "{"
-    while member := (yield from reader.take(syntax.member)):
-        key = member["key"].strip()
-        write(f"{separator}{dumps(key)}: ")
-        separator = ", "
-        allowed = schemas.types(schema, declared.get(key))
-        says_string = member.groupdict().get("is_string") == "true"
-        if says_string and (not allowed or ("string" in allowed and not enforced)):
-            allowed = {"string"}
+    else:
+        first = yield from reader.take(syntax.member)
+        yield from _Members(reader, write, syntax, enforced).read(first, schema.root, is_list=False, depth=0)
+
+
+class _Members:
+    """Reads arguments that the family writes one by one."""
+
+    def __init__(self, reader: Reader, write: Sink, syntax: Syntax, enforced: bool) -> None:
+        self._reader, self._write, self._syntax, self._enforced = reader, write, syntax, enforced
+
+    def read(self, member: Match | None, place: Place, is_list: bool, depth: int) -> Waits[None]:
+        self._write("[" if is_list else "{")
+        count = 0
+        while member:
+            key = member["key"].strip()
+            self._write(", " * bool(count) + ("" if is_list else f"{dumps(key)}: "))
+            if self._syntax.calls.is_tagged:
+                yield from self._value(member, place.inside(count if is_list else key), depth)
+            else:
+                yield from read_value(self._reader, self._write, self._syntax.value_notation)
+            member, count = (yield from self._reader.take(self._syntax.member)), count + 1
+        self._write("]" if is_list else "}")
+
+    def _value(self, member: Match, place: Place, depth: int) -> Waits[None]:
+        reader, syntax, allowed = self._reader, self._syntax, place.types
+        if kind := member.groupdict().get("kind"):  # the markup says whether it is a string
+            allowed = (allowed & {"string"} if kind in ("true", "string") else allowed - {"string"}) or allowed
         if syntax.framed:
             yield from reader.take(_NEWLINE)
-        if enforced and key in declared:
-            is_json = not schemas.bare_strings(schema, declared[key])
+        if syntax.calls.item and depth < _DEEPEST and (inner := (yield from reader.take(syntax.member))):
+            is_list = inner["key"] == syntax.calls.item and "array" in allowed
+            yield from self.read(inner, place, is_list, depth + 1)
+        elif syntax.calls.has_cdata and "string" in allowed and (yield from reader.take(_CDATA_START)):
+            yield from self._string(_CDATA_END)
+        elif "string" not in allowed and (yield from reader.take(_CONTAINER)):
+            yield from read_value(reader, self._write, syntax.value_notation)
         else:
-            is_json = bool(allowed and "string" not in allowed and (yield from reader.take(_CONTAINER)))
-        if is_json:
-            yield from read_value(reader, write, syntax.value_boundary)
-        else:
-            yield from _read_text(reader, write, syntax, allowed, enforced)
+            yield from self._text(allowed, place)
+            return
         yield from reader.take(syntax.value_end)
-    write("{}" if separator == "{" else "}")
 
-
-def _read_text(reader: Reader, write: Sink, syntax: Syntax, allowed: set[str], enforced: bool) -> Waits[None]:
-    end = syntax.enforced_text_end if enforced else syntax.text_end
-    if allowed == {"string"}:
-        write('"')
-        yield from reader.until(end, lambda text: write(escaped(text)))
-        write('"')
-    else:
+    def _text(self, allowed: frozenset[str], place: Place) -> Waits[None]:
+        end = self._syntax.enforced_text_end if self._enforced else self._syntax.text_end
+        if allowed == {"string"}:
+            yield from self._string(end)
+            return
         pieces: list[str] = []
-        yield from reader.until(end, pieces.append)
-        write(_typed("".join(pieces), allowed))
+        yield from self._reader.until(end, pieces.append)
+        text = "".join(pieces)
+        if self._syntax.calls.item and not text and "string" not in allowed and allowed & {"array", "object"}:
+            text = "[]" if "array" in allowed else "{}"
+        if self._syntax.calls.is_python and "string" in allowed and allowed & {"array", "object"}:
+            text = _from_python(text)
+        self._write(dumps(text) if "string" in allowed and place.lists(text) else _typed(text, allowed))
+
+    def _string(self, end: Pattern) -> Waits[None]:
+        self._write('"')
+        yield from self._reader.until(end, lambda text: self._write(escaped(text)))
+        self._write('"')
 
 
-def _typed(text: str, allowed: set[str]) -> str:
+def read_untagged_calls(reader: Reader, syntax: Syntax, tools: Container[str]) -> Waits[list[tuple[str, str]]]:
+    """The calls, if the rest of the reply is nothing but JSON that calls `tools`. Otherwise nothing is consumed."""
+    calls: list[tuple[str, str]] = []
+    reader.consumed = consumed = list[str]()
+    is_whole = False
+    try:
+        while (start := (yield from reader.take(UNTAGGED_CALL))) and (not start["name"] or start["name"] in tools):
+            pieces: list[str] = []
+            yield from reader.take(_BEFORE_UNTAGGED)
+            yield from read_value(reader, pieces.append, syntax.notation)
+            if not (found := _as_calls("".join(pieces), tools)):
+                break
+            calls += found
+            yield from reader.take(_AFTER_UNTAGGED)
+            if is_whole := bool((yield from reader.take(_END))):
+                break
+    except Ended:
+        pass
+    reader.consumed = None
+    if not is_whole:
+        reader.text = "".join(consumed) + reader.text
+    return calls * is_whole
+
+
+def _as_calls(source: str, tools: Container[str]) -> list[tuple[str, str]]:
+    calls = []
+    with suppress(ValueError, RecursionError, LookupError, AttributeError, TypeError):  # JSON of any other shape
+        value = json.loads(source)
+        for item in value if isinstance(value, list) else [value]:
+            call = {key: part for key, part in item.get("function", item).items() if key not in BOOKKEEPING_KEYS}
+            name = call.pop("name", None) or call.pop("tool_name")
+            ((key, arguments),) = call.items()
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if name not in tools or key not in ARGUMENT_KEYS or not isinstance(arguments, dict):
+                return []
+            calls.append((name, json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()))
+        return calls
+    return []
+
+
+def _from_python(text: str) -> str:
+    """A list or a dictionary as Python prints it becomes JSON. Any other text stays as it is."""
+    if text.startswith(("[", "{")) and len(text) < _LONGEST_LITERAL and not _type_of(text):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False).encode().decode()
+    return text
+
+
+def _typed(text: str, allowed: frozenset[str]) -> str:
     """Read `text` as a value of an allowed type if it is one, and otherwise as a string."""
     source = literal(text.strip()) or text.strip()
     found = _type_of(source)
-    fitting = {found, "number"} if found == "integer" else {found}
-    return source if found and ("string" not in allowed or fitting & allowed - {"string"}) else dumps(text)
+    return source if found and ("string" not in allowed or found in allowed - {"string"}) else dumps(text)
 
 
 def _type_of(source: str) -> str | None:
     """None unless `source` is JSON."""
     with suppress(ValueError, RecursionError):
-        return schemas.types({}, {"const": json.loads(source, parse_constant=_refuse)}).pop()
+        return type_name(json.loads(source, parse_constant=_refuse))
     return None
 
 

@@ -3,37 +3,37 @@
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from workers.errors import RequestError
-from workers.messages import Json, Tool
-from workers.text import schemas
+from workers.text import checks
 from workers.text.dialects import Dialect
-from workers.text.grammar import Demand, Unenforceable, write_grammar
+from workers.text.grammar import Demand, Grammar, write_grammar
+from workers.text.lark import TooLarge, Unenforceable
 from workers.text.parser import Phase
 from workers.text.vocabulary import Vocabulary
+from workers.text.watch import IsClosed, Watch, never
 
 T = TypeVar("T")
 _LIMITS = LLParserLimits(verbose_errors=False)
 # llguidance does not report a grammar's size, but the memory that it holds follows the time that it took to build.
 _CACHED_GRAMMARS, _CACHED_SECONDS = 64, 1.0
 # llguidance bounds each call. These bound their sum, since all streams wait while the engine's thread is in one.
-_SPARE_SECONDS, _SECONDS_A_TOKEN = 2.0, 0.02
+_SPARE_SECONDS, _SECONDS_A_TOKEN = 1.0, 0.02
+_LONGEST_STRIDE = 64  # forced tokens that a choice takes without a step, since each costs the engine's thread time
+_DEPTHS = (None, 6, 3, 1)  # how far a schema is followed, in each attempt at a grammar that is small enough
+_SECONDS_AN_ATTEMPT = 3.0
+_JSON_PIECE = re.compile(r'"(?:\\.|[^"\\])*+(?:"|\\?\Z)|\s*+[:,]\s*|\s+', re.DOTALL)
 
 _OUR_PLACES = r"(?m)^\s*\d* *\|.*|at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>|^\s*\^+$"
 _PLAIN_WORDS = {
-    r'Unimplemented keys: \["(.*?)"': r"the keyword \1 is not supported",
-    r"oneOf constraints": "oneOf needs branches that cannot overlap; use anyOf",
-    r"Unknown format: (\S*)": r"the format \1 is not supported",
-    r"is not present in a registry": "$ref must point inside the schema, because nothing is fetched",
-    r"Pointer '(.*)' does not exist": r"$ref leads nowhere: #\1",
     r"regex parse error.*error: (.*)": r"in a pattern, \1",
     r"lookarounds not supported": "in a pattern, word boundaries and inner anchors are not supported",
     r"NoExtensionBias|anyOf is empty": "nothing can match it",
@@ -42,62 +42,143 @@ _PLAIN_WORDS = {
 }
 
 
+class _Run(NamedTuple):
+    """Tokens that the grammar forces. A long run comes with a matcher that has consumed it."""
+
+    tokens: list[int]
+    after: LLMatcher | None = None
+
+
 @dataclass
-class _Allowance:
-    """The CPU time that one request's choices may still spend on their grammar."""
+class _Shared:
+    """By one request's choices: the CPU time that they may still spend on their grammar, and its long runs."""
 
     seconds: float = _SPARE_SECONDS
+    runs: dict[int, _Run] = field(default_factory=dict)  # by the hash of the tokens that lead there
 
 
 @dataclass
 class Constraint:
-    _matcher: LLMatcher
+    _start: LLMatcher
+    _matcher: LLMatcher  # shared, until this choice first has to change it
     _vocabulary: Vocabulary
     _param: str
-    tools: Mapping[str, Json]  # each tool's schema as it is enforced, which may be looser than it was sent
+    is_loose: bool  # a promised schema says more than the grammar does
     _opener: str  # of the reasoning, while the reply may still begin with it
     _opened: bytes = b""
-    _allowance: _Allowance = field(default_factory=_Allowance)
-    _own: LLMatcher | None = None  # copied from the shared matcher at first need
+    _shared: _Shared = field(default_factory=_Shared)
+    _owns_matcher: bool = False
+    _path: int = 0
+    _run: _Run | None = None  # which the matcher has not seen yet; None until it is asked for
+    _taken: int = 0  # of the run
+    _stride: int = 0
 
     def copy(self) -> "Constraint":
         return replace(self)
 
     @property
     def finished(self) -> bool:
-        return self._own is not None and self._own.is_stopped()
+        return self._path != 0 and not self._taken and self._matcher.is_stopped()
 
     def consume(self, token: int) -> None:
-        self._allowance.seconds = min(_SPARE_SECONDS, self._allowance.seconds + _SECONDS_A_TOKEN)
-        tokens = [token]
-        if opener := self._opener.encode():
-            self._opened = (self._opened + self._vocabulary.table.pieces[token]).lstrip()
-            if self._opened.startswith(opener):  # what the token holds beyond it is reasoning, not the answer's start
-                self._own, tokens = None, self._vocabulary.encode(self._opener, continues=True)
-            if self._opened == opener or not opener.startswith(self._opened):
-                self._opener = ""
-        self._run(lambda matcher: matcher.consume_tokens(tokens))
+        self._path = hash((self._path, token))
+        run, taken = self._run or _Run([]), self._taken
+        if self._overshoots_opener(token):  # what the token holds beyond it is reasoning, not the answer's start
+            self._matcher, self._owns_matcher = self._start, False
+            self._advance(self._vocabulary.encode(self._opened.decode(), continues=True))
+        elif run.tokens[taken : taken + 1] != [token]:
+            self._shared.seconds = min(_SPARE_SECONDS, self._shared.seconds + _SECONDS_A_TOKEN)
+            self._advance([*run.tokens[:taken], token])
+        elif taken + 1 < len(run.tokens):
+            self._taken += 1
+        elif run.after:
+            self._matcher, self._owns_matcher, self._run, self._taken = run.after, False, None, 0
+        else:
+            self._advance(run.tokens)
+
+    def try_text(self, text: str) -> bool:
+        """Consume `text` if it may come next."""
+        self._advance(self._run.tokens[: self._taken] if self._run else [])
+        tokens = self._vocabulary.encode(self._vocabulary.guard(text), continues=True)
+        if is_allowed := self._work(lambda matcher: matcher.validate_tokens(tokens)) == len(tokens):
+            for token in tokens:
+                self.consume(token)
+        return is_allowed
 
     def forced_tokens(self) -> list[int]:
-        with suppress(RequestError):  # the mask, which comes next, raises it where the engine expects errors
-            return self._run(LLMatcher.compute_ff_tokens)
+        if self._stride < _LONGEST_STRIDE:
+            with suppress(RequestError):  # the mask, which comes next, raises it where the engine expects errors
+                tokens = self._ahead().tokens[self._taken : self._taken + _LONGEST_STRIDE - self._stride]
+                self._stride += len(tokens)
+                return tokens
         return []
 
     def allowed(self) -> NDArray[np.intp]:
-        bits = np.frombuffer(self._run(LLMatcher.compute_bitmask), np.uint8)
+        self._stride = 0
+        if tokens := self._ahead().tokens:
+            return np.array([tokens[self._taken]])
+        bits = np.frombuffer(self._work(LLMatcher.compute_bitmask), np.uint8)
         size = len(self._vocabulary.table.pieces)
         return np.unpackbits(bits, count=size, bitorder="little").view(np.bool_).nonzero()[0]
 
-    def _run(self, work: Callable[[LLMatcher], T]) -> T:
-        if self._allowance.seconds < 0:
+    def after(self, prefill: str, is_json: bool) -> "Constraint":
+        """A request's prototype, from which its choices go on. All that they share at the start is done here."""
+        if is_json:  # the caller's whitespace is not the model's to choose
+            tidy = _JSON_PIECE.sub(lambda piece: _tidied(piece[0]), prefill)
+            prefill = tidy.removesuffix(" ") if prefill.endswith((":", ",")) else tidy
+        start = self._start
+        if tokens := self._vocabulary.encode(self._vocabulary.guard(prefill), continues=True) if prefill else []:
+            start = start.deep_copy()
+            if start.try_consume_tokens(tokens) < len(tokens) or start.is_error():
+                message = (
+                    f"messages: the final assistant message is not the start of an answer that fits {self._param}."
+                )
+                raise RequestError(message, "messages")
+        prototype = replace(self, _start=start, _matcher=start, _shared=_Shared(), _run=None if tokens else self._run)
+        prototype._ahead()
+        prototype._owns_matcher, prototype._shared.seconds = False, _SPARE_SECONDS
+        return prototype
+
+    def _overshoots_opener(self, token: int) -> bool:
+        if not (opener := self._opener.encode()):
+            return False
+        opened = (self._opened + self._vocabulary.table.pieces[token]).lstrip()
+        self._opened = opened[: len(opener)]
+        if opened == opener or not opener.startswith(opened):
+            self._opener = ""
+        return opened.startswith(opener)
+
+    def _ahead(self) -> _Run:
+        if self._run is None:
+            self._run = self._shared.runs.get(self._path) or _Run(self._work(LLMatcher.compute_ff_tokens))
+            if len(tokens := self._run.tokens) > _LONGEST_STRIDE and not self._run.after:
+                self._run = self._shared.runs[self._path] = _Run(tokens, self._work(lambda own: _past(own, tokens)))
+        return self._run
+
+    def _advance(self, tokens: list[int]) -> None:
+        self._run, self._taken = None, 0
+        self._work(lambda matcher: matcher.consume_tokens(tokens))
+
+    def _work(self, work: Callable[[LLMatcher], T]) -> T:
+        if self._shared.seconds < 0:
             raise _refusal(self._param, "following it takes too much time for each token")
         began = time.thread_time()
-        matcher = self._own = self._own or self._matcher.deep_copy()
-        result = work(matcher)
-        self._allowance.seconds -= time.thread_time() - began
-        if matcher.is_error():
-            raise _refusal(self._param, matcher.get_error())
+        if not self._owns_matcher:
+            self._matcher, self._owns_matcher = self._matcher.deep_copy(), True
+        result = work(self._matcher)
+        self._shared.seconds -= time.thread_time() - began
+        if self._matcher.is_error():
+            raise _refusal(self._param, self._matcher.get_error())
         return result
+
+
+def _past(matcher: LLMatcher, tokens: list[int]) -> LLMatcher:
+    (copy := matcher.deep_copy()).consume_tokens(tokens)
+    return copy
+
+
+def _tidied(piece: str) -> str:
+    return piece if piece.startswith('"') else piece.strip() + " " * bool(piece.strip())
 
 
 class _TokenizerForGrammars:
@@ -124,10 +205,12 @@ class GrammarCompiler:
         self._cache: dict[str, tuple[Constraint, float]] = {}  # the least recently used comes first
         self._lock = threading.Lock()
 
-    def compile(self, demand: Demand, dialect: Dialect | None) -> Constraint:
+    def compile(
+        self, demand: Demand, dialect: Dialect | None, prefill: str = "", is_closed: IsClosed = never
+    ) -> Constraint:
         """Returns a request's prototype, of which each choice takes a copy."""
         key, began = repr((demand, dialect)), time.thread_time()
-        entry = self._cache.get(key) or (self._compile(demand, dialect), time.thread_time() - began)
+        entry = self._cache.get(key) or (self._compile(demand, dialect, is_closed), time.thread_time() - began)
         with self._lock:
             self._cache.pop(key, None)
             self._cache[key] = entry
@@ -135,52 +218,41 @@ class GrammarCompiler:
                 len(self._cache) > _CACHED_GRAMMARS or sum(cost for _, cost in self._cache.values()) > _CACHED_SECONDS
             ):
                 del self._cache[next(iter(self._cache))]
-        return replace(entry[0], _allowance=_Allowance())
+        wanted = None if demand.call_required else demand.format
+        return entry[0].after(prefill if wanted else "", bool(wanted and wanted.kind == "json"))
 
-    def _compile(self, demand: Demand, dialect: Dialect | None) -> Constraint:
-        if demand.format:  # first by itself, since a fault behind reasoning would show only in the middle of a reply
-            alone = self._require(Demand(format=demand.format), None, demand.format.param)
-            if not dialect:
-                return alone
-        tools = [replace(tool, parameters=schemas.rewritten(tool.parameters, schemas.respelt)) for tool in demand.tools]
-        with suppress(Unenforceable):
-            return self._build(replace(demand, tools=tuple(tools)), dialect)
-        # Find the tool at fault: refuse it if it is strict, and loosen it if not.
-        tools = [self._enforceable(tool, dialect) for tool in tools]
-        with suppress(Unenforceable):
-            return self._build(replace(demand, tools=tuple(tools)), dialect)
-        tools = [tool if tool.strict else replace(tool, parameters={"type": "object"}) for tool in tools]
-        return self._require(replace(demand, tools=tuple(tools)), dialect, "tools")  # too large together
-
-    def _enforceable(self, tool: Tool, dialect: Dialect | None) -> Tool:
-        exact = tool.parameters
-        for schema in (exact, schemas.rewritten(exact, schemas.loosened), schemas.outline(exact)):
-            try:
-                self._build(Demand(tools=(replace(tool, parameters=schema),), call_required=True), dialect)
-                return replace(tool, parameters=schema)
-            except Unenforceable as reason:
-                if tool.strict:
-                    raise _refusal("tools", str(reason), f"the strict tool {tool.name}") from None
-        return replace(tool, parameters={"type": "object"})
-
-    def _require(self, demand: Demand, dialect: Dialect | None, param: str) -> Constraint:
-        try:
-            return self._build(demand, dialect)
-        except Unenforceable as reason:
-            raise _refusal(param, str(reason)) from None
-
-    def _build(self, demand: Demand, dialect: Dialect | None) -> Constraint:
-        try:
-            grammar = write_grammar(demand, dialect, self._vocabulary)
-        except RecursionError:
-            raise Unenforceable("$ref leads too deep") from None
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # some faults show only now, and copies inherit the work
-        if matcher.is_error():
-            raise Unenforceable(matcher.get_error())
-        opener = dialect.reasoning.open if dialect and dialect.reasoning and demand.phase is Phase.OPENING else ""
+    def _compile(self, demand: Demand, dialect: Dialect | None, is_closed: IsClosed) -> Constraint:
         param = demand.format.param if demand.format else "tools"
-        return Constraint(matcher, self._vocabulary, param, {t.name: t.parameters for t in demand.tools}, opener)
+        if dialect and demand.format and (demand.tools or demand.format.kind != "json"):
+            # First by itself, since a fault behind reasoning would show only in the middle of a reply.
+            self._build(Demand(format=demand.format), None, param, is_closed)
+        grammar, matcher = self._build(demand, dialect, "tools" if demand.tools else param, is_closed)
+        if fault := checks.first_unusable(grammar.loose):
+            name, reason = fault
+            raise _refusal("tools" if name else param, reason, f"the strict tool {name}" if name else "this")
+        opener = dialect.reasoning.open if dialect and dialect.reasoning and demand.phase is Phase.OPENING else ""
+        constraint = Constraint(matcher, matcher, self._vocabulary, param, bool(grammar.loose), opener)
+        return constraint.after("", is_json=False)
+
+    def _build(
+        self, demand: Demand, dialect: Dialect | None, param: str, is_closed: IsClosed
+    ) -> tuple[Grammar, LLMatcher]:
+        has_schemas = demand.tools or (demand.format and demand.format.kind == "json")
+        for deepest in _DEPTHS if has_schemas else (None,):
+            watch = Watch(is_closed, _SECONDS_AN_ATTEMPT, TooLarge("too big"))
+            try:
+                grammar = write_grammar(demand, dialect, self._vocabulary, deepest, watch.check)
+            except TooLarge as error:
+                reason = str(error)
+                continue
+            except Unenforceable as error:
+                raise _refusal(param, *error.args) from None
+            matcher = LLMatcher(self._tokenizer, grammar.text, log_level=0, limits=_LIMITS)
+            matcher.compute_bitmask()  # some faults show only now, and copies inherit the work
+            if not matcher.is_error():
+                return grammar, matcher
+            reason = matcher.get_error()
+        raise _refusal(param, reason)
 
 
 def _refusal(param: str, reason: str, subject: str = "this") -> RequestError:

@@ -1,25 +1,62 @@
-"""How each model family writes reasoning and tool calls. The parser and the grammars both read these.
+"""How a model writes reasoning, answers and tool calls. The parser and the grammars both read these.
 
-Forms are spelt as the family's template writes them, with NAME, ID, KEY, IS_STRING and VALUE as holes.
+Forms are spelt as the template writes them, with NAME, ID, KEY, IS_STRING, TYPE and VALUE as holes.
 """
 
 import json
 import re
-from collections.abc import Container, Mapping
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
 
-GEMMA_QUOTE = '<|"|>'
+from workers.messages import Json
+
 TOOL_NAME = r"[\w.:/-]{1,128}"
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+# A tag may have a token for each bracket, as in <|open|>call<|sep|>, or a token before it, as in ]<]name[>[<call>.
+_TAG_PREFIX = r"\]<\]\w+\[>\["
+TAG = re.compile(
+    r"<\|(?:open|close)\|>\w+<\|sep\|>|\[/?[A-Z][A-Z_ ]+\]"
+    rf'|(?:{_TAG_PREFIX})?<(?![^<>]*\b(?:NAME|ID|KEY)\b)(?:\|"\||[^<>="\n]{{1,64}})>'
+)
+PIECE = re.compile(rf"{TAG.pattern}|{_TAG_PREFIX}|```|\w+|(?s:.)")
+TELLTALE = re.compile(rf"｜\w+｜|<\|\w+\|>|{_TAG_PREFIX}")  # part of a tag that no prose holds
 
 
 def dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def type_name(value: object) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
+
+
 @dataclass(frozen=True)
 class Reasoning:
     open: str
     close: str
+    lead: str = ""  # the whitespace that the template writes before `open`
+
+
+@dataclass(frozen=True)
+class Framing:
+    """The markup around an answer, none of which is shown."""
+
+    opens: tuple[str, ...] = ()  # the first is for an answer without calls
+    closes: tuple[str, ...] = ()
+    gap: str = ""  # between one part of a reply and the next
+
+    @property
+    def empty_answer(self) -> str:
+        """Which some families write before their calls."""
+        return self.opens[0] + self.closes[0] + self.gap if self.opens and self.closes else ""
+
+    @property
+    def marks(self) -> list[str]:
+        """What can be told from prose anywhere, the longest first."""
+        tagged = [form for form in (*self.opens, *self.closes, self.gap) if TAG.search(form)]
+        joined = [self.gap + form for form in self.opens if self.gap and form not in tagged]
+        return sorted({*tagged, *joined}, key=lambda form: (-len(form), form))
 
 
 @dataclass(frozen=True)
@@ -33,163 +70,61 @@ class Calls:
     lead: str = ""
     closer: str = ""
     member: str = ""  # the form of one argument, where arguments are not an object
+    separator: str = ""  # between members
     quote: str = '"'
+    item: str = ""  # where lists and objects are members within members, the key of a list's items
+    is_python: bool = False  # values may be Python's literals
+    has_cdata: bool = False
     stray_heads: tuple[str, ...] = ()
-    opener_optional: bool = False  # a head that starts a line and names an offered tool is a call too
-    opener_written: bool = True
+    opener_written: bool = True  # if not, a reply can begin with a head
     id_form: str = ""  # the only ids that the template accepts in history
     end_of_turn: str = ""
-    telltale: str = ""  # of an opener that takes several tokens, the start that no prose holds
 
-    def write(self, calls: list[tuple[str, str]]) -> str:
-        """Spell calls whose arguments are already in the family's syntax."""
-        heads = [re.sub(r"\bID\b", str(i), self.head).replace("NAME", name) for i, (name, _) in enumerate(calls)]
-        bodies = [head + arguments + self.tail for head, (_, arguments) in zip(heads, calls, strict=True)]
+    @property
+    def is_tagged(self) -> bool:
+        """Whether each value stands between tags, so that a string needs no quotes."""
+        return bool(self.member) and not self.member.endswith("VALUE")
+
+    @property
+    def markup(self) -> str:
+        return " ".join(form for form in (*astuple(self), *self.stray_heads) if isinstance(form, str))
+
+    def write(self, calls: list[tuple[str, Json]]) -> str:
+        bodies = [
+            re.sub(r"\bID\b", str(i), self.head).replace("NAME", name) + self._spell(arguments) + self.tail
+            for i, (name, arguments) in enumerate(calls)
+        ]
         return self.opener * self.opener_written + self.lead + (self.between or "\n").join(bodies) + self.closer
 
-    def spell(self, arguments: Mapping[str, object]) -> str:
+    def _spell(self, arguments: Mapping[str, object]) -> str:
         def member(key: str, value: object) -> str:
-            before, _, after = self.member.replace("IS_STRING", json.dumps(isinstance(value, str))).partition("VALUE")
-            return before.replace("KEY", key) + (value if isinstance(value, str) else dumps(value)) + after
+            form = self.member.replace("IS_STRING", dumps(isinstance(value, str))).replace("TYPE", type_name(value))
+            before, after = (side.replace("KEY", key) for side in form.split("VALUE"))
+            return before + (value if isinstance(value, str) and self.is_tagged else dumps(value)) + after
 
-        return "".join(member(*item) for item in arguments.items()) if self.member else dumps(arguments)
+        return self.separator.join(member(*item) for item in arguments.items()) if self.member else dumps(arguments)
+
+
+CHANNEL_TURN = "<|start|>assistant"
+CHANNEL_ANSWER = "<|channel|>final<|message|>"
+CHANNEL_REASONING = "analysis"
+CHANNELS = Reasoning(f"<|channel|>{CHANNEL_REASONING}<|message|>", "<|end|>")
 
 
 @dataclass(frozen=True)
 class Dialect:
     name: str
     calls: Calls
-    signs: tuple[str, ...] = ()  # a template of the family matches all of these patterns
     reasoning: Reasoning | None = None
+    framing: Framing = Framing()
 
     @property
     def has_channels(self) -> bool:
         """Whether a reply is a series of messages with headers, as gpt-oss writes it."""
-        return self.reasoning == REASONING["gpt-oss"]
+        return self.reasoning == CHANNELS
 
     @property
     def markup(self) -> str:
         """All forms run together, to tell whether a token is one of this dialect's markers."""
-        forms = [*astuple(self.calls), *self.calls.stray_heads, *(astuple(self.reasoning) if self.reasoning else ())]
-        forms += [CHANNEL_TURN, CHANNEL_ANSWER] if self.has_channels else []
-        return " ".join(form for form in forms if isinstance(form, str))
-
-
-CHANNEL_TURN = "<|start|>assistant"
-CHANNEL_ANSWER = "<|channel|>final<|message|>"
-CHANNEL_REASONING = "analysis"
-
-REASONING = {
-    "gpt-oss": Reasoning(f"<|channel|>{CHANNEL_REASONING}<|message|>", "<|end|>"),
-    "gemma4": Reasoning("<|channel>thought", "<channel|>"),
-    "mistral": Reasoning("[THINK]", "[/THINK]"),
-    "seed": Reasoning("<seed:think>", "</seed:think>"),
-    "think": Reasoning("<think>", "</think>"),
-}
-
-_JSON_HEAD = '{"name": "NAME", "arguments": '
-_HERMES = Calls("<tool_call>", "\n" + _JSON_HEAD, "}\n</tool_call>", "\n<tool_call>")
-_QWEN_XML = replace(
-    _HERMES,
-    head="\n<function=NAME>\n",
-    member="<parameter=KEY>\nVALUE\n</parameter>\n",
-    tail="</function>\n</tool_call>",
-    opener_optional=True,
-)
-_GLM = Calls(
-    "<tool_call>",
-    "NAME",
-    "</tool_call>",
-    "<tool_call>",
-    member="<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
-    end_of_turn="<|observation|>",
-)
-_GLM_45 = replace(
-    _GLM, head="NAME\n", between="\n<tool_call>", member="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n"
-)
-_GEMMA = Calls(
-    "<|tool_call>", "call:NAME", "<tool_call|>", "<|tool_call>", quote=GEMMA_QUOTE, end_of_turn="<|tool_response>"
-)
-_GPT_OSS = Calls("<|channel|>commentary to=functions.", "NAME <|constrain|>json<|message|>", end_of_turn="<|call|>")
-_LLAMA = Calls(
-    "<|python_tag|>",
-    '{"name": "NAME", "parameters": ',
-    "}",
-    stray_heads=("<function=NAME>",),
-    opener_optional=True,
-    opener_written=False,
-    end_of_turn="<|eom_id|>",
-)
-_MISTRAL_HEADS = ("NAME[ARGS]", "NAME[CALL_ID]ID[ARGS]", "NAME")
-_MISTRAL = Calls("[TOOL_CALLS]", "NAME[ARGS]", between="[TOOL_CALLS]", stray_heads=_MISTRAL_HEADS, id_form="DIGEST")
-_MISTRAL_NEMO = replace(_MISTRAL, lead="[", head=_JSON_HEAD, tail="}", between=", ", closer="]")
-_DEEPSEEK = Calls(
-    "<｜tool▁calls▁begin｜>",
-    "<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>",
-    "<｜tool▁call▁end｜>",
-    between="",
-    closer="<｜tool▁calls▁end｜>",
-    opener_optional=True,
-)
-_DEEPSEEK_R1 = replace(
-    _DEEPSEEK,
-    head="<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n",
-    tail="\n```<｜tool▁call▁end｜>",
-    between="\n",
-)
-_DSML = Calls(
-    "<｜DSML｜function_calls>",
-    '\n<｜DSML｜invoke name="NAME">\n',
-    "</｜DSML｜invoke>",
-    between="",
-    closer="\n</｜DSML｜function_calls>",
-    member='<｜DSML｜parameter name="KEY" string="IS_STRING">VALUE</｜DSML｜parameter>\n',
-    opener_optional=True,
-    telltale="<｜DSML｜",
-)
-_DSML_4 = replace(_DSML, opener="<｜DSML｜tool_calls>", closer="\n</｜DSML｜tool_calls>")
-_KIMI = Calls(
-    "<|tool_calls_section_begin|>",
-    "<|tool_call_begin|>functions.NAME:ID<|tool_call_argument_begin|>",
-    "<|tool_call_end|>",
-    between="",
-    closer="<|tool_calls_section_end|>",
-    stray_heads=("<|tool_call_begin|>NAME:ID<|tool_call_argument_begin|>",),
-    opener_optional=True,
-    id_form="functions.NAME:ID",
-)
-
-# The first whose signs all appear wins, so the more particular come first.
-DIALECTS = {
-    dialect.name: dialect
-    for dialect in (
-        Dialect("gpt-oss", _GPT_OSS, (r"<\|channel\|>analysis", r"functions\."), REASONING["gpt-oss"]),
-        Dialect("gemma4", _GEMMA, (r"<\|tool_call>call:",), REASONING["gemma4"]),
-        Dialect("qwen-xml", _QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),
-        Dialect("glm", _GLM_45, ("<tool_call>", r"</arg_key>(\n|\\n)")),
-        Dialect("glm-4.7", _GLM, ("<tool_call>", "<arg_key>")),
-        Dialect("hermes", _HERMES, ("<tool_call>(?!</)", '"arguments')),
-        Dialect("mistral-small-3.2", replace(_MISTRAL, head=_MISTRAL_HEADS[1]), (r"\[TOOL_CALLS]", r"\[CALL_ID]")),
-        Dialect("mistral", _MISTRAL, (r"\[TOOL_CALLS]", r"\[ARGS]")),
-        Dialect("mistral-nemo", _MISTRAL_NEMO, (r"\[TOOL_CALLS]",)),
-        Dialect("deepseek-v3.2", _DSML, ("｜DSML｜", "function_calls>")),
-        Dialect("deepseek-v4", _DSML_4, ("｜DSML｜", "tool_calls>")),
-        Dialect("deepseek-r1", _DEEPSEEK_R1, ("<｜tool▁calls▁begin｜>", "```json")),
-        Dialect("deepseek-v3.1", _DEEPSEEK, ("<｜tool▁calls▁begin｜>",)),
-        Dialect("kimi-k2", _KIMI, (r"<\|tool_calls_section_begin\|>",)),
-        Dialect("llama3", _LLAMA, (r"<\|start_header_id\|>", '"parameters": ')),
-        Dialect("generic", _HERMES),
-    )
-}
-
-
-def detect(template: str, tokens: Container[str], name: str = "auto", reasoning: str = "auto") -> Dialect:
-    """Find a model's dialect from its template and its special `tokens`, unless the settings name one."""
-    matching = (d for d in DIALECTS.values() if all(re.search(sign, template) for sign in d.signs))
-    dialect = DIALECTS.get(name) or next(matching)
-    if reasoning != "auto":
-        return replace(dialect, reasoning=REASONING.get(reasoning))
-    if dialect.reasoning:
-        return dialect
-    pairs = [pair for key, pair in REASONING.items() if key != "gpt-oss"]
-    return replace(dialect, reasoning=next((p for p in pairs if p.close in template or p.close in tokens), None))
+        forms = [self.calls.markup, *self.framing.marks, *(astuple(self.reasoning) if self.reasoning else ())]
+        return " ".join([*forms, CHANNEL_TURN, CHANNEL_ANSWER] if self.has_channels else forms)

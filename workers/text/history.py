@@ -13,6 +13,7 @@ from workers.text.dialects import Calls, Dialect, dumps
 
 # Stands for the tool listing's example, which is made of markers, until users' text has been guarded.
 _EXAMPLE_CALL = "\ud800"
+_RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Abilities:
     system: bool = True
     system_at_any_turn: bool = True  # Mistral Nemo's shows it only beside a final user message
     later_system: bool = True
+    assistant_first: bool = True  # clients that shorten a history may leave it so
+    lone_results: bool = True  # the results of calls that are no longer there
     tool_list: bool = True
     calls: bool = True
     parallel_calls: bool = True
@@ -30,20 +33,25 @@ class Abilities:
     reasoning_as_block: bool = False
     text_beside_calls: bool = True  # if not, a calling turn's text joins its reasoning
     absent_fields: bool = True  # if not, a missing description or reasoning is spelt as empty
+    only_turns: bool = False  # it may get nothing but a user and an assistant by turns
     no_tools: bool = True  # if not, it needs an empty list for none
 
 
 def reshape(messages: Iterable[Message], tools: tuple[Tool, ...], dialect: Dialect, can: Abilities) -> list[Message]:
     turns = _with_native_ids([_separate_reasoning(message, dialect) for message in messages], dialect.calls)
+    if can.tool_results and not can.lone_results:
+        turns = _without_lone_results(turns)
     if not can.later_system:
-        systems = [turn for turn in turns if turn.role == "system"]
-        turns = [_merged(systems)] * bool(systems) + [turn for turn in turns if turn.role != "system"]
+        turns = _with_one_system(turns)
     if tools and not can.tool_list:
         listing = Message("system", _tool_listing(tools))
         turns = [_merged([turns[0], listing]), *turns[1:]] if turns[0].role == "system" else [listing, *turns]
-    shows_system = can.system and (can.system_at_any_turn or turns[-1].role in ("system", "user"))
+    shows_system = can.system and (can.system_at_any_turn or turns[-1].role == "user")
     if turns[0].role == "system" and not shows_system:
         turns = alternate([replace(turns[0], role="user"), *turns[1:]])
+    first = next((index for index, turn in enumerate(turns) if turn.role != "system"), 0)
+    if turns[first].role in ("assistant", "tool") and not can.assistant_first:
+        turns.insert(first, Message("user", "..."))
     if not can.text_beside_calls:
         turns = [_text_as_reasoning(turn) if turn.tool_calls else turn for turn in turns]
     if can.calls and not can.parallel_calls:
@@ -57,9 +65,11 @@ def alternate(turns: list[Message]) -> list[Message]:
     spoken = [turn for turn in turns if turn.role != "assistant" or turn.content or turn.tool_calls]
     for role, run in groupby(spoken or turns, lambda turn: turn.role):
         same, previous = list(run), result[-1].role if result else "system"
-        if (previous, role) in (("system", "assistant"), ("tool", "user")):
-            result.append(Message("user" if role == "assistant" else "assistant", "..."))
-        result += same if role == "tool" else [_merged(same)]
+        if (previous, role) in (("system", "assistant"), ("system", "tool"), ("tool", "user")):
+            result.append(Message("user" if previous == "system" else "assistant", "..."))
+        result += same if role == "tool" or any(turn.tool_calls for turn in same[:-1]) else [_merged(same)]
+    if all(turn.role == "system" for turn in result):
+        result.append(Message("user"))
     return result
 
 
@@ -69,16 +79,20 @@ def for_template(turns: list[Message], dialect: Dialect, can: Abilities, guard: 
     for is_result, run in groupby(turns, lambda turn: turn.role == "tool"):
         messages = [guard(_as_dictionary(turn, can)) for turn in run]
         if is_result and not can.tool_results:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in messages)
+            results = (_RESULT.format(message["content"]) for message in messages)
             messages = [{"role": "user", "content": "\n".join(results)}]
         for message in messages:
             if not can.calls and (calls := message.pop("tool_calls", None)):
-                functions = [call["function"] for call in calls]
-                text = dialect.calls.write([(f["name"], dialect.calls.spell(f["arguments"])) for f in functions])
+                text = dialect.calls.write(
+                    [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+                )
                 message["content"] = "\n".join(filter(None, [message["content"], text]))
         spelt += messages
+    if can.only_turns:
+        plain = [Message("assistant" if each["role"] == "assistant" else "user", each["content"]) for each in spelt]
+        spelt = [_as_dictionary(turn, can) for turn in alternate(plain)]
     if not can.tool_list and isinstance(first := spelt[0]["content"], str):
-        example = dialect.calls.write([("tool_name", dialect.calls.spell({"argument": "value"}))])
+        example = dialect.calls.write([("tool_name", {"argument": "value"})])
         spelt[0]["content"] = first.replace(_EXAMPLE_CALL, example)
     return spelt
 
@@ -91,12 +105,12 @@ def tool_dictionary(tool: Tool, absent_fields: bool = True) -> Json:
 def _as_dictionary(turn: Message, can: Abilities) -> Json:
     message: Json = {"role": turn.role, "content": turn.content}
     message |= {key: value for key, value in (("name", turn.name), ("tool_call_id", turn.tool_call_id)) if value}
-    if turn.reasoning and can.reasoning_as_block:
+    if turn.reasoning and can.reasoning_as_block and can.calls:
         message["content"] = [{"type": "thinking", "thinking": turn.reasoning}, {"type": "text", "text": turn.content}]
     elif turn.reasoning or (turn.role == "assistant" and not can.absent_fields):
         message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)
     if turn.tool_calls:
-        spell = dumps if can.string_arguments else dict
+        spell = dumps if can.string_arguments and can.calls else dict
         message["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": spell(_arguments(call))}}
             for call in turn.tool_calls
@@ -121,6 +135,31 @@ def _merged(turns: list[Message]) -> Message:
         reasoning="\n\n".join(turn.reasoning for turn in turns if turn.reasoning),
         tool_calls=tuple(call for turn in turns for call in turn.tool_calls),
     )
+
+
+def _with_one_system(turns: list[Message]) -> list[Message]:
+    """A later system message stays in its place, or each new one would change the whole prompt.
+
+    It joins what the model was last told: as a turn of the user's own, it would make templates drop earlier reasoning.
+    """
+    result: list[Message] = []
+    for role, run in groupby(turns, lambda turn: turn.role):
+        same = list(run)
+        if role != "system" or not result:
+            result += [_merged(same)] if role == "system" else same
+            continue
+        note = Message("user", f"System message: {_merged(same).content}")
+        result += [note] if result[-1].role == "assistant" else [_merged([result.pop(), note])]
+    return result
+
+
+def _without_lone_results(turns: list[Message]) -> list[Message]:
+    result, called = [], set[str]()
+    for turn in turns:
+        called = called if turn.role == "tool" else {call.id for call in turn.tool_calls}
+        is_lone = turn.role == "tool" and turn.tool_call_id not in called
+        result.append(Message("user", _RESULT.format(turn.content)) if is_lone else turn)
+    return result
 
 
 def _separate_reasoning(turn: Message, dialect: Dialect) -> Message:

@@ -1,6 +1,6 @@
 """Turn JSON as models write it into valid JSON, while it arrives.
 
-It reads Python literals, bare keys and words, Gemma's quote token, raw newlines in strings, and missing or
+It reads Python literals, bare keys and words, a family's quote token, raw newlines in strings, and missing or
 extra commas. Separators are written anew from each item's place, so whatever finishes is valid.
 """
 
@@ -8,20 +8,33 @@ from dataclasses import dataclass
 
 import regex
 
-from workers.text.dialects import GEMMA_QUOTE, dumps
+from workers.text.dialects import dumps
 from workers.text.reader import END, SPACE, Pattern, Reader, Sink, Waits, discard, pattern
 
-_GEMMA = regex.escape(GEMMA_QUOTE)
 _ITEM = pattern(r"(?=[^\s,:])")
-_BRACKET = pattern(r"[][{}]")
-_QUOTE = pattern(rf"""["']|{_GEMMA}""")
-_STRING_STOP = {'"': pattern(r'["\\]'), "'": pattern(r"['\\]"), GEMMA_QUOTE: pattern(_GEMMA)}
+_CLOSERS = {"{": "}", "[": "]", "(": "]"}
 _ESCAPE = pattern(r"""u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00(?:0[1-9a-fA-F]|10)[0-9a-fA-F]{4}|["'\\/bfnrt]""")
-_KEY_STOP = pattern(rf"""[:"']|{_GEMMA}|(?=[]}},])""")
-_WORD_STOP = pattern(rf"(?P<quote>{_GEMMA})|(?P<comma>,)|(?=[]}}\n<])")
 _NEXT_KEY = pattern(rf"""(?={SPACE}(?:["'}}]|[\w-]{{1,128}}:))""")
 _NUMBER = pattern(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _WORDS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
+
+
+class Notation:
+    """`boundary` looks ahead for markup that, outside a string, closes all that is open.
+
+    `after_string` is given for the arguments of a Python call, and is what must follow one that is a string.
+    """
+
+    def __init__(self, boundary: str, quote: str = '"', after_string: str = "") -> None:
+        token = "(?!)" if quote == '"' else regex.escape(quote)
+        opening, closing = ("(", ")") if after_string else ("", "")
+        self.boundary = pattern(boundary)
+        self.bracket = pattern(f"[][{{}}{opening}{closing}]")
+        self.quote = pattern(f"""["']|{token}""")
+        self.key_stop = pattern(rf"""[:"']|{token}|(?=[]}},])""")
+        self.word_stop = pattern(rf"(?P<quote>{token})|(?P<comma>,)|(?=[]}}\n<{closing}])")
+        self.inner_stops = {quote: pattern(token)} | {mark: pattern(rf"[{mark}\\]") for mark in "\"'"}
+        self.outer_stops = self.inner_stops | {mark: pattern(rf"\\|{mark}(?={after_string})") for mark in "\"'"}
 
 
 def escaped(text: str) -> str:
@@ -51,54 +64,53 @@ class _Container:
         return ": null}" if self.closer == "}" and not self.wants_key else self.closer
 
 
-def read_value(reader: Reader, write: Sink, boundary: Pattern) -> Waits[None]:
-    """Read one value. `boundary` looks ahead for markup that, outside a string, closes all that is open."""
+def read_value(reader: Reader, write: Sink, notation: Notation) -> Waits[None]:
     stack: list[_Container] = []
     while True:
         yield from reader.until(_ITEM, discard)
-        if (yield from reader.take(boundary)):
+        if (yield from reader.take(notation.boundary)):
             write("".join(container.close() for container in reversed(stack)) or "null")
             return
-        bracket = yield from reader.take(_BRACKET)
-        if bracket and bracket[0] in "]}":
+        bracket = yield from reader.take(notation.bracket)
+        if bracket and bracket[0] in "]})":
             write(stack.pop().close() if stack else "null")
         else:
             parent = stack[-1] if stack else _Container("")
             is_key = parent.wants_key
             if bracket:
-                write(parent.separator() + ('""' + parent.separator() if is_key else "") + bracket[0])
-                stack.append(_Container("}" if bracket[0] == "{" else "]"))
-            elif quote := (yield from reader.take(_QUOTE)):
+                write(parent.separator() + ('""' + parent.separator() if is_key else "") + bracket[0].replace("(", "["))
+                stack.append(_Container(_CLOSERS[bracket[0]]))
+            elif quote := (yield from reader.take(notation.quote)):
                 write(parent.separator() + '"')
-                yield from _string(reader, write, quote[0])
+                yield from _string(reader, write, (notation.inner_stops if stack else notation.outer_stops)[quote[0]])
             else:
-                word = yield from _key(reader) if is_key else _word(reader, in_object=parent.closer == "}")
+                word = yield from _key(reader, notation) if is_key else _word(reader, notation, parent.closer == "}")
                 write(parent.separator() + word)
         if not stack:
             return
 
 
-def _string(reader: Reader, write: Sink, quote: str) -> Waits[None]:
-    while (yield from reader.until(_STRING_STOP[quote], lambda text: write(escaped(text))))[0] == "\\":
+def _string(reader: Reader, write: Sink, stop: Pattern) -> Waits[None]:
+    while (yield from reader.until(stop, lambda text: write(escaped(text))))[0] == "\\":
         escape = yield from reader.take(_ESCAPE)
         code = escape[0] if escape else "\\"  # as in "\d": the backslash itself was meant
         write("'" if code == "'" else escaped(chr(int(code[1:], 16))) if code[0] in "xU" else "\\" + code)
     write('"')
 
 
-def _key(reader: Reader) -> Waits[str]:
+def _key(reader: Reader, notation: Notation) -> Waits[str]:
     pieces: list[str] = []
-    yield from reader.until(_KEY_STOP, pieces.append)
+    yield from reader.until(notation.key_stop, pieces.append)
     return dumps("".join(pieces).strip())
 
 
-def _word(reader: Reader, in_object: bool) -> Waits[str]:
+def _word(reader: Reader, notation: Notation, in_object: bool) -> Waits[str]:
     """A literal, or a string that lacks one quote or both."""
     first = yield from reader.take(pattern(f"[^{END}]"))
     pieces = [first[0] if first else ""]
     is_prose = False
     while True:
-        stop = yield from reader.until(_WORD_STOP, pieces.append)
+        stop = yield from reader.until(notation.word_stop, pieces.append)
         if stop["quote"]:
             return dumps("".join(pieces))
         if not is_prose and (value := literal("".join(pieces).strip())):

@@ -11,22 +11,30 @@ from enum import Enum, auto
 
 import regex
 
-from workers.messages import Json, Kind, Part
-from workers.text.arguments import read_arguments, read_json_arguments
-from workers.text.dialects import CHANNEL_REASONING, TOOL_NAME, Dialect
+from workers.messages import Kind, Part
+from workers.text.arguments import read_arguments, read_json_arguments, read_untagged_calls
+from workers.text.dialects import CHANNEL_REASONING, PIECE, TAG, TELLTALE, TOOL_NAME, Dialect, Reasoning
 from workers.text.loose_json import read_value
 from workers.text.reader import END, SPACE, Ended, Match, Reader, Waits, pattern
+from workers.text.schemas import Schema
 from workers.text.syntax import (
     ARGUMENT_KEYS,
     ARGUMENTS_FIRST,
+    BOOKKEEPING_KEYS,
     ENVELOPE_END,
     ENVELOPE_KEY,
+    FENCE,
     NAME_LAST,
     Syntax,
-    in_turn,
+    either,
+    frames_of,
+    loosely,
+    pieces,
     syntax_of,
 )
 
+_NO_SCHEMA = Schema({})
+_ENDING = pattern(f"{SPACE}(?={END})")
 _BLANK_LINE = pattern(r"[ \t\r]{0,32}\n")
 _SPACE_BEFORE_TEXT = pattern(rf"{SPACE}(?=\S)")
 _NEWLINES = r"[\r\n]{0,32}"
@@ -57,24 +65,29 @@ class Expectation:
     dialect: Dialect | None = None  # None: everything is answer text
     phase: Phase = Phase.ANSWER
     after_marker: bool = False  # the prompt ends in a marker, so blank lines that follow are its framing
-    tools: Mapping[str, Json] = field(default_factory=dict)  # the schema of each tool that may be called
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # the schema of each tool that may be called
     enforced: bool = False  # a grammar shapes the answer
     call_required: bool = False
-    calls_after_text: bool = True
+    has_format: bool = False  # so all of the answer's text is the format's
+    prefill: str = ""  # the answer's start, which the caller wrote
     skips_space: bool = False  # a first space is SentencePiece's sign for the start of a text
 
 
 class Parser:
     def __init__(self, expectation: Expectation) -> None:
-        self.phase = expectation.phase
+        self.phase, self.prefill = expectation.phase, expectation.prefill
         self.in_call = False  # from an opener, proven or not, to the end of its calls
         self.calls_begun = 0
         self.calls_complete = 0  # counts a call once its arguments are whole
+        self.has_untagged_calls = False  # which were free text to any grammar
         self.hides_close_marker = False
         self.is_plain = False  # all that is still to come is answer text
         self._expected = expectation
         self._in_markup = expectation.call_required  # what is held now is markup, should the reply end
         self._shown: set[Kind] = set()
+        dialect = expectation.dialect
+        self._openers = syntax_of(dialect.calls).quoted_openers if dialect and expectation.tools else set()
+        self._recent_text, self._quotes_markup = "", False
         self._reader = Reader()
         self._parts: list[Part] = []
         self._coroutine = self._reply()
@@ -91,9 +104,8 @@ class Parser:
         self._reader.end(by_model)
         with suppress(Ended):
             next(self._coroutine)
-        held, expected = self._reader.text.removesuffix(END), self._expected
-        telltale = expected.dialect.calls.telltale if expected.dialect and expected.tools and not by_model else ""
-        is_markup = (self._in_markup and self.phase is not Phase.REASONING) or (telltale and telltale in held)
+        held = self._reader.text.removesuffix(END)
+        is_markup = (self._in_markup and self.phase is not Phase.REASONING) or (not by_model and TELLTALE.search(held))
         if not (self.in_call or is_markup):
             self._show(held)
         return self._parts
@@ -110,29 +122,41 @@ class Parser:
             if self._expected.after_marker:
                 yield from self._skip_blank_lines()
             if dialect.reasoning and self.phase is Phase.OPENING:
-                yield from self._opening(dialect.reasoning.open, dialect.reasoning.close)
+                yield from self._opening(dialect, dialect.reasoning)
             if dialect.reasoning and self.phase is Phase.REASONING:
                 yield from self._section(dialect, _NEWLINES + regex.escape(dialect.reasoning.close))
                 self.phase = Phase.ANSWER
                 yield from self._skip_blank_lines()
             self.phase = Phase.ANSWER
-            while True:
-                hidden = dialect.reasoning if self.hides_close_marker else None
-                yield from self._section(dialect, regex.escape(hidden.close) if hidden else "")
+            yield from self._answer(dialect)
+
+    def _answer(self, dialect: Dialect) -> Waits[None]:
+        before, within = frames_of(dialect.framing, dialect.calls.opener if self._expected.tools else "")
+        before = within * (not self._expected.has_format) if self.prefill else before
+        while True:
+            while before and (yield from self._reader.take(pattern(before))):
+                pass
+            ends = [within * (not self._expected.has_format)]
+            ends += [regex.escape(dialect.reasoning.close)] if dialect.reasoning and self.hides_close_marker else []
+            yield from self._section(dialect, "|".join(filter(None, ends)))
+            before = within
 
     def _plain_text(self) -> Waits[None]:
         self.is_plain = True
         yield from self._reader.rest(self._show)
 
-    def _opening(self, open_marker: str, close_marker: str) -> Waits[None]:
-        first, *others = in_turn(open_marker)
-        if (yield from self._reader.take(first)):
+    def _opening(self, dialect: Dialect, markers: Reasoning) -> Waits[None]:
+        # A first tag that means nothing else is enough, whatever is missing after it.
+        tag = PIECE.findall(markers.open)[0]
+        is_enough = TAG.match(tag) and tag not in " ".join([dialect.calls.markup, *dialect.framing.marks])
+        first, *others = pieces(markers.open) if is_enough else [loosely(markers.open)]
+        if (yield from self._reader.take(pattern(SPACE + first))):
             self._in_markup = True
             for piece in others:
-                yield from self._reader.take(piece)
+                yield from self._reader.take(pattern(SPACE + piece))
             self._in_markup = self._expected.call_required
             self.phase = Phase.REASONING
-        elif (yield from self._reader.take(pattern(SPACE + regex.escape(close_marker)))):
+        elif (yield from self._reader.take(pattern(SPACE + regex.escape(markers.close)))):
             self.phase = Phase.ANSWER
         else:
             return
@@ -151,6 +175,8 @@ class Parser:
             start = (yield from reader.take(pattern(first))) if first else None
             if start and (yield from self._calls(dialect, start)):
                 continue
+            if not start and self.phase is Phase.ANSWER and (yield from self._untagged_calls(dialect)):
+                continue
             if not wanted:
                 yield from self._plain_text()
             while not (start := (yield from reader.until(pattern(wanted), self._show))).groupdict().get("end"):
@@ -166,25 +192,54 @@ class Parser:
         if not expected.tools or (reasoning and expected.enforced):
             return "", ""
         opener = f"(?P<opener>{syntax.opener})"
-        bare = dialect.calls.opener_optional and not reasoning
-        if bare and not (expected.enforced and dialect.calls.opener_written):
-            first = f"{SPACE}(?:{opener}|{syntax.bare_head})"
-        else:
-            first = SPACE + opener
         if reasoning:
-            return first, rf"{SPACE}\n{opener}"
-        later = SPACE + opener + (rf"|{SPACE}\n{syntax.bare_head}" if bare and not expected.enforced else "")
-        return first, later if expected.calls_after_text else ""
+            return SPACE + opener, rf"{SPACE}\n{opener}"
+        has_bare_heads = not (expected.enforced and dialect.calls.opener_written)
+        first = either(opener, *syntax.first_heads * has_bare_heads)
+        if expected.has_format:
+            return SPACE + first, ""
+        later = [SPACE + opener, syntax.stray_closers and f"(?P<stray>{syntax.stray_closers})"]
+        if syntax.line_heads and not expected.enforced:
+            later.append(rf"{SPACE}\n{either(*syntax.line_heads)}")
+        fence = f"{FENCE}?" * (not self._shown - {Kind.REASONING} and dialect.calls.opener_written)
+        return SPACE + fence + first, "|".join(filter(None, later))
+
+    def _untagged_calls(self, dialect: Dialect) -> Waits[bool]:
+        expected = self._expected
+        has_begun = self.prefill or self.calls_begun or Kind.TEXT in self._shown
+        if not expected.tools or expected.has_format or has_begun:
+            return False
+        calls = yield from read_untagged_calls(self._reader, syntax_of(dialect.calls), expected.tools)
+        for name, arguments in calls:
+            self._begin_call(name)
+            self._add_arguments(arguments)
+            self._add(Kind.CALL_END, "")
+        self.calls_complete, self.has_untagged_calls = self.calls_begun, bool(calls)
+        return bool(calls)
+
+    def _skip_empty_markup(self, syntax: Syntax, start: Match) -> Waits[bool]:
+        """Drop closing tags that close nothing, or a block that holds no call."""
+        if self._quotes_markup or self.phase is not Phase.ANSWER:
+            return False
+        is_first = Kind.TEXT not in self._shown
+        if start.groupdict().get("stray") or (start["opener"] and (yield from self._reader.take(syntax.empty_block))):
+            yield from self._skip_blank_lines() if is_first else ()
+            return True
+        is_alone = start["opener"] and (is_first or "\n" in start[0])
+        return bool(is_alone and (yield from self._reader.take(_ENDING)))
 
     def _calls(self, dialect: Dialect, start: Match) -> Waits[bool]:
         """Read the calls that `start` begins, or show it as text and return False if it begins none."""
         reader, syntax = self._reader, syntax_of(dialect.calls)
-        self.in_call = True
         opened = bool(start["opener"])
+        self.in_call = not start.groupdict().get("stray")
+        if (yield from self._skip_empty_markup(syntax, start)):
+            self.in_call = False
+            return True
         reader.consumed = consumed = list[str]()
-        head, early_arguments = (yield from self._head(syntax)) if opened else (start, "")
+        head, early_arguments = (yield from self._head(syntax)) if opened else (start if self.in_call else None, "")
         reader.consumed = None
-        if not head or not (head["name"] in self._expected.tools or (opened and self._is_misnamed_call(head))):
+        if not head or not (head["name"] in self._expected.tools or self._is_misnamed_call(start, head)):
             self.in_call = False
             self._show(start[0])
             if len(text := "".join(consumed)) > _MOST_REREAD:
@@ -192,9 +247,12 @@ class Parser:
             else:
                 reader.text = text + reader.text
             return False
+        # Where a grammar wants an opener before each call, a head without one is free text, which it did not check.
+        form = dialect.calls
+        heads_follow = not self._expected.enforced or (form.between is not None and form.opener not in form.between)
         while head:
             yield from self._call(syntax, head, early_arguments)
-            head, early_arguments = (yield from reader.take(syntax.next_head)), ""
+            head, early_arguments = (yield from reader.take(syntax.next_head)) if heads_follow else None, ""
         for piece in syntax.closer:
             yield from reader.take(piece)
         space = yield from reader.take(_SPACE_BEFORE_TEXT)
@@ -221,9 +279,11 @@ class Parser:
             head = yield from reader.take(NAME_LAST)
         return head, "".join(arguments)
 
-    def _is_misnamed_call(self, head: Match) -> bool:
-        """An unknown name after an opener is still a call, which lets the client tell the model of its mistake."""
-        return self.phase is Phase.ANSWER and head["name"][0].isalpha() and not head.groupdict().get("unsure")
+    def _is_misnamed_call(self, start: Match, head: Match) -> bool:
+        """An unknown name after sure markup is still a call, which lets the client tell the model of its mistake."""
+        is_sure = TELLTALE.search(head[0]) or (start["opener"] or "").startswith(("<", "[", "]"))
+        is_name = head["name"][0].isalpha() and not head.groupdict().get("unsure")
+        return self.phase is Phase.ANSWER and bool(is_sure) and is_name
 
     def _call(self, syntax: Syntax, head: Match, early_arguments: str) -> Waits[None]:
         reader = self._reader
@@ -231,7 +291,7 @@ class Parser:
         if early_arguments or head.groupdict().get("envelope"):
             yield from self._envelope(syntax, early_arguments)
         else:
-            schema = self._expected.tools.get(head["name"], {})
+            schema = self._expected.tools.get(head["name"], _NO_SCHEMA)
             yield from read_arguments(reader, self._add_arguments, syntax, schema, self._expected.enforced)
             self.calls_complete = self.calls_begun
         for piece in syntax.tail:
@@ -250,8 +310,8 @@ class Parser:
                 self.calls_complete = self.calls_begun
             else:
                 value: list[str] = []
-                yield from read_value(reader, value.append, syntax.boundary)
-                others += [] if member["key"] in ("id", "type") else [f'"{member["key"]}": {"".join(value)}']
+                yield from read_value(reader, value.append, syntax.notation)
+                others += [] if member["key"] in BOOKKEEPING_KEYS else [f'"{member["key"]}": {"".join(value)}']
         yield from reader.take(ENVELOPE_END)
         if self.calls_complete < self.calls_begun:
             self._add_arguments("{" + ", ".join(others) + "}")
@@ -278,6 +338,8 @@ class Parser:
                 yield from reader.take(syntax_of(dialect.calls).litter)
                 yield from reader.take(_SPACE_BEFORE_TEXT)
                 self.in_call = False
+            elif self.phase is Phase.ANSWER:
+                yield from self._untagged_calls(dialect)
             yield from reader.until(_MESSAGE_END, self._show)
             self.phase = Phase.OPENING
 
@@ -297,6 +359,9 @@ class Parser:
         if text:
             self._shown.add(kind := self._text_kind)
             self._add(kind, text)
+            if kind is Kind.TEXT and self._openers and not self._quotes_markup:
+                recent = self._recent_text + text
+                self._recent_text, self._quotes_markup = recent[-64:], any(map(recent.__contains__, self._openers))
 
     def _add(self, kind: Kind, text: str) -> None:
         self._parts.append(Part(kind, text))

@@ -1,160 +1,325 @@
-"""Questions about a JSON schema that the parser and the grammars ask, and the rewrites that let one compile."""
+"""What a JSON schema allows at each place in a value, with its references, unions and intersections opened.
+
+The answers may allow more than the schema does, and `Schema.is_loose` then says so.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote, urldefrag, urljoin
 
 from workers.messages import Json
+from workers.text.dialects import dumps, type_name
 
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
-_ANNOTATIONS |= {"$schema", "$id", "$defs", "definitions", "discriminator"}
-_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_MOST_BRANCHES = 256  # also ends a cycle of references
-_TEXT_KEYWORDS = {"type", "enum", "const", "pattern", "minLength", "maxLength"}
-
-_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
-_INNER_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
-_STRUCTURE = _NAMED_SCHEMAS - {"patternProperties"} | _INNER_SCHEMAS | {"type", "required", "enum", "const", "$ref"}
-_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
-_ANY_TEXT_FORMATS = ("binary", "password", "path")
-_ZOD_EMAIL_DOTS = r"^(?!\.)(?!.*\.\.)"  # the email format rules out the same dots
-
-
-def keywords(schema: Json) -> set[str]:
-    """The keywords that constrain a value."""
-    return {key for key in schema if key not in _ANNOTATIONS and not key.startswith("x-")}
-
-
-def lookup(root: Any, reference: str) -> Any:
-    """Follow a local JSON pointer; None if it leads nowhere."""
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(root, list):
-            root = dict(zip(map(str, range(len(root))), root, strict=True))
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root if reference.startswith("#") else None
+TYPES = frozenset({"object", "array", "string", "number", "integer", "boolean", "null"})
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
+# A grammar honours these in part or not at all.
+_CHECKED = {"oneOf", "not", "if", "contains", "uniqueItems", "propertyNames", "patternProperties", "minProperties"}
+_CHECKED |= {"maxProperties", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
+_CHECKED |= {"unevaluatedItems", "$dynamicRef", "$recursiveRef"}
+_COMBINING = ("$ref", "allOf", "anyOf", "oneOf", "not")
+_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
+_NAMED_SCHEMAS |= {"schemas"}
+_INNER_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf", "not"}
+_INNER_SCHEMAS |= {"if", "then", "else", "contains", "propertyNames", "unevaluatedProperties", "unevaluatedItems"}
+_INNER_SCHEMAS |= {"components"}  # where OpenAPI keeps its "schemas"
+_KINDS: dict[str, Any] = dict.fromkeys(("allOf", "anyOf", "oneOf", "enum", "required", "prefixItems"), list)
+_KINDS |= dict.fromkeys((*_NAMED_SCHEMAS, "dependentRequired"), dict)
+_KINDS |= dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"), int)
+_KINDS |= dict.fromkeys(("$ref", "pattern", "format"), str) | {"type": (str, list)}
+_MOST_COMBINATIONS, _DEEPEST = 32, 64
 
 
-def child(reference: str, *steps: object) -> str:
-    return "/".join([reference, *(quote(str(step).replace("~", "~0").replace("/", "~1")) for step in steps)])
+def with_inner(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """Apply `change` to the schemas directly within `schema`, but not to values such as a const."""
 
+    def changed(inner: Any) -> Any:
+        return list(map(changed, inner)) if isinstance(inner, list) else change(inner) if type(inner) is dict else inner
 
-def branches(root: Json, schema: Any) -> list[Json]:
-    """The alternatives that `schema` allows, with references and unions opened."""
-    found: list[Json] = []
-    pending = [schema]
-    for _ in range(_MOST_BRANCHES):
-        if not pending:
-            return found
-        node = pending.pop()
-        node = node if isinstance(node, dict) else {}
-        only = next(iter(keywords(node))) if len(keywords(node)) == 1 else None
-        if only == "$ref":
-            pending.append(lookup(root, str(node[only])))
-        elif only in ("anyOf", "oneOf") and isinstance(node[only], list):
-            pending += reversed(node[only])
-        else:
-            found.append(node)
-    return [{}]
-
-
-def properties(root: Json) -> Json:
-    """The arguments that a tool declares."""
-    declared = (branch.get("properties") for branch in branches(root, root))
-    return {key: value for members in declared if isinstance(members, dict) for key, value in members.items()}
-
-
-def listed_values(schema: Json) -> list[Any] | None:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else None
-
-
-def types(root: Json, schema: Any) -> set[str]:
-    """The JSON types that `schema` allows; empty if it does not say."""
-    names: set[str] = set()
-    for branch in branches(root, schema):
-        if declared := branch.get("type"):
-            names |= set(map(str, declared)) if isinstance(declared, list) else {str(declared)}
-        elif values := listed_values(branch):
-            names |= {_TYPE_NAMES.get(type(value), "null") for value in values}
-        else:
-            return set()
-    return names
-
-
-def bare_strings(root: Json, schema: Any) -> list[Json]:
-    """The branches of `schema`, if a grammar can enforce them all on unquoted text.
-
-    Where it cannot, the value is written as JSON, quotes included, and the parser must know that.
-    """
-
-    def is_bare(branch: Json) -> bool:
-        words = listed_values(branch)
-        if words is not None:
-            return keywords(branch) <= {"type", "enum", "const"} and all(isinstance(w, str | None) for w in words)
-        pattern = str(branch.get("pattern", "^$"))
-        return keywords(branch) <= _TEXT_KEYWORDS and pattern.startswith("^") and pattern.endswith("$")
-
-    found = branches(root, schema)
-    return found if types(root, schema) - {"null"} == {"string"} and all(map(is_bare, found)) else []
-
-
-def rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
-    """Apply `change` to `schema` and every schema within it, but not to values such as a const."""
-    if isinstance(schema, list):
-        return [rewritten(item, change) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    result = dict(change(schema))
-    for key, value in result.items():
+    result = dict(schema)
+    for key, value in schema.items():
         if key in _NAMED_SCHEMAS and isinstance(value, dict):
-            result[key] = {name: rewritten(inner, change) for name, inner in value.items()}
+            result[key] = {name: changed(inner) for name, inner in value.items()}
         elif key in _INNER_SCHEMAS:
-            result[key] = rewritten(value, change)
+            result[key] = changed(value)
     return result
 
 
-def respelt(schema: Json) -> Json:
-    """Say what Pydantic and Zod mean in keywords that llguidance knows. What fits the result fits `schema`."""
-    schema = dict(schema)
-    if schema.get("uniqueItems") is False:
-        del schema["uniqueItems"]
-    if isinstance(schema.get("anyOf"), list):
-        schema["anyOf"] = [branch for branch in schema["anyOf"] if branch != {"not": {}}]
+def rewritten(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """Apply `change` to `schema` and then to every schema within it."""
+    return with_inner(change(schema), lambda inner: rewritten(inner, change))
+
+
+def standard(schema: Json) -> Json:
+    """Say in today's keywords what OpenAPI, Pydantic and old drafts mean."""
+    schema = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+            schema[exclusive] = schema.pop(bound)
+    if isinstance(schema.get("required"), bool):
+        del schema["required"]
     match schema:
         case {"oneOf": _, "discriminator": {"propertyName": str(tag)}} if "required" not in schema:
             schema["required"] = [tag]  # a tag with a default may be left out, and then the branches overlap
-        case {"propertyNames": {"enum": list(names)} as rule} if keywords(rule) <= {"type", "enum"} and not (
-            schema.keys() & {"properties", "patternProperties"}
-        ):
-            values = dict.fromkeys(map(str, names), schema.get("additionalProperties", True))
-            schema |= {"properties": values, "additionalProperties": False}
-            del schema["propertyNames"]
-        case {"propertyNames": rule} if rule == {"type": "string"}:
-            del schema["propertyNames"]
-        case {"format": "email", "pattern": str(pattern)} if pattern.startswith(_ZOD_EMAIL_DOTS):
-            schema["pattern"] = "^" + pattern.removeprefix(_ZOD_EMAIL_DOTS)
-        case {"format": name} if name in _ANY_TEXT_FORMATS or ("pattern" in schema and name not in _FORMATS):
-            del schema["format"]
+        case {"properties": dict(members)} if "required" not in schema:
+            if names := [key for key, value in members.items() if _as_dict(value).get("required") is True]:
+                schema["required"] = names
         case {"format": str(name)} if re.fullmatch("uuid[1-8]", name):
-            schema |= {"format": "uuid", "pattern": f"^.{{14}}{name[-1]}.{{4}}[89ab]"}
+            schema = {"pattern": f"^.{{14}}{name[-1]}.{{4}}[89ab]"} | schema | {"format": "uuid"}
+    typed = [key for key in (*_COMBINING, "type", "enum", "const") if key in schema]
+    if schema.pop("nullable", None) is True and typed:
+        schema["anyOf"] = [{key: schema.pop(key) for key in typed}, {"type": "null"}]
     return schema
 
 
-def loosened(schema: Json) -> Json:
-    """Keep the shape, the types and the listed values, and drop the finer keywords."""
-    dropped = {"additionalProperties"} if "patternProperties" in schema else set()
-    return {"anyOf" if key == "oneOf" else key: value for key, value in schema.items() if key in _STRUCTURE - dropped}
+class Schema:
+    """`most_work` bounds the time for all questions together. Beyond it, every place allows anything."""
+
+    def __init__(self, source: Any, most_work: int = 20_000) -> None:
+        self.source, self.is_loose, self._work_left = source, False, most_work
+        self._opened: dict[int, tuple[Any, list[Shape]]] = {}  # holds each node, or its id could pass to another
+        self._places: dict[frozenset[int], Place] = {}
+
+    @property
+    def root(self) -> "Place":
+        return self.place(self.source)
+
+    def place(self, *nodes: Any) -> "Place":
+        """Where all of `nodes` apply."""
+        nodes = tuple(node for node in nodes if node is not True and node != {})
+        if (key := frozenset(map(id, nodes))) not in self._places:
+            shapes = [Shape(self, ())]
+            for node in nodes:
+                shapes = self._both(shapes, self._open(node, 0))
+            self._places[key] = Place(self, shapes)
+        return self._places[key]
+
+    def spend(self, work: int) -> bool:
+        self._work_left -= work
+        self.is_loose |= self._work_left < 0
+        return self._work_left >= 0
+
+    def target(self, reference: str) -> Any:
+        """What a reference within the schema leads to; None if nothing."""
+        try:
+            base, pointer = urldefrag(urljoin(_id_of(self.source), reference))
+        except ValueError:
+            return None
+        if pointer and not pointer.startswith("/"):
+            return self._named.get("#" + pointer)
+        node = self.source if reference.startswith("#") else self._named.get(base, self._named.get(reference))
+        for step in unquote(pointer).split("/")[1:]:
+            if isinstance(node, list):
+                node = node[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(node) else None
+            else:
+                node = _as_dict(node).get(step.replace("~1", "/").replace("~0", "~"))
+        return node
+
+    @cached_property
+    def _named(self) -> Json:
+        named: Json = {}
+
+        def note(node: Json) -> Json:
+            name = _id_of(node) or ("#" + str(node["$anchor"]) if "$anchor" in node else "")
+            if name:
+                whole = name if name.startswith("#") else urljoin(_id_of(self.source), name).rstrip("#")
+                named.setdefault(whole, node)
+            return node if self.spend(1) else {}
+
+        rewritten(self.source, note)
+        return named
+
+    def _open(self, node: Any, depth: int) -> list["Shape"]:
+        if id(node) in self._opened:
+            return self._opened[id(node)][1]
+        self._opened[id(node)] = node, []  # a schema that is only itself allows nothing
+        if node is False:
+            return []
+        shapes = [Shape(self, ())]
+        if isinstance(node, dict) and depth < _DEEPEST and self.spend(1 + len(_as_dict(node.get("properties"))) // 8):
+            given = standard(node)
+            part = {key: value for key, value in given.items() if isinstance(value, _KINDS.get(key, object))}
+            self.is_loose |= len(part) < len(given) or any(part[key] is not False for key in part.keys() & _CHECKED)
+            shapes = self._both(shapes, [Shape(self, (part,))])
+            for options in self._unions(part):
+                shapes = self._both(shapes, [shape for option in options for shape in self._open(option, depth + 1)])
+        else:
+            self.is_loose |= node is not True
+        self._opened[id(node)] = node, shapes
+        return shapes
+
+    def _unions(self, part: Json) -> Iterator[list[Any]]:
+        """Lists of schemas, of each of which a value must match one."""
+        if "$ref" in part:
+            yield [self.target(part["$ref"])]
+        yield from ([inner] for inner in part.get("allOf", ()))
+        yield from (part[key] for key in ("anyOf", "oneOf") if key in part)
+        if "if" in part:
+            yield [
+                {"allOf": [part["if"], part.get("then", True)]},
+                {"allOf": [_failing(part["if"]), part.get("else", True)]},
+            ]
+        for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+            for key, then in part.get(keyword, {}).items():
+                needs = {"required": then} if isinstance(then, list) else then
+                yield [{"not": {"required": [key]}}, {"allOf": [{"required": [key]}, needs]}]
+
+    def _both(self, some: list["Shape"], others: list["Shape"]) -> list["Shape"]:
+        count = len(some) * len(others)
+        if count > max(_MOST_COMBINATIONS, len(some), len(others)):
+            self.is_loose = True
+            return some
+        if not self.spend(count + sum(len(shape.parts) for shape in (*some, *others)) // 8):
+            return [Shape(self, ())]
+        joined = ({id(part): part for part in one.parts + other.parts} for one in some for other in others)
+        return [shape for parts in joined if (shape := Shape(self, tuple(parts.values()))).types]
 
 
-def outline(schema: Json) -> Json:
-    """Only the names and types of a tool's arguments."""
+class Shape:
+    """One alternative: the values that meet the plain keywords of all its `parts`."""
 
-    def typed(value: Any) -> Json:
-        names = types(schema, value) & {*_TYPE_NAMES.values(), "null"}
-        return {"type": sorted(names)} if names else {}
+    def __init__(self, schema: Schema, parts: tuple[Json, ...]) -> None:
+        self.schema, self.parts = schema, parts
 
-    declared = {key: typed(value) for key, value in properties(schema).items()}
-    required = schema.get("required")
-    names = [key for key in declared if isinstance(required, list) and key in required]
-    return {"type": "object", "properties": declared, "required": names} if declared else {"type": "object"}
+    def all(self, keyword: str) -> list[Any]:
+        return [part[keyword] for part in self.parts if keyword in part]
+
+    def bounds(self, noun: str) -> tuple[int, int | None]:
+        return max([0, *self.all("min" + noun)]), min(self.all("max" + noun), default=None)
+
+    @cached_property
+    def types(self) -> frozenset[str]:
+        """With "number" comes "integer"."""
+        if self.listed is not None:
+            return frozenset(map(type_name, self.listed))
+        return self._stated_types
+
+    @cached_property
+    def listed(self) -> list[Any] | None:
+        """Its only values, if it lists them."""
+        if not (lists := [*self.all("enum"), *([value] for value in self.all("const"))]):
+            return None
+        kept = {dumps(value): value for value in lists[0] if type_name(value) in self._stated_types}
+        for other in lists[1:]:
+            spellings = set(map(dumps, other))
+            kept = {text: value for text, value in kept.items() if text in spellings}
+        for banned in [*self._negated("enum"), *([value] for value in self._negated("const"))]:
+            for value in banned if isinstance(banned, list) else ():
+                kept.pop(dumps(value), None)
+        self.schema.spend(sum(map(len, lists)) // 8)
+        return list(kept.values())
+
+    @cached_property
+    def required(self) -> list[str]:
+        return list(dict.fromkeys(str(key) for keys in self.all("required") for key in keys))
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """Those that it names, in their order."""
+        named = [key for members in self.all("properties") for key in members]
+        return list(dict.fromkeys([*named, *self.required, *(self.key_names or ())]))
+
+    @cached_property
+    def key_names(self) -> list[str] | None:
+        """The only keys that it allows, if `propertyNames` lists them."""
+        lists = [shape.listed for shape in self.schema.place(*self.all("propertyNames")).shapes]
+        return None if None in lists else [name for names in lists for name in names or () if isinstance(name, str)]
+
+    @property
+    def prefix_length(self) -> int:
+        return max(
+            (len(items) for items in self.all("prefixItems") + self.all("items") if type(items) is list), default=0
+        )
+
+    def member(self, key: str | None) -> "Place":
+        """None stands for a key that the schema does not name."""
+        if [key] in self._negated("required") or (self.key_names is not None and key not in self.key_names):
+            return self.schema.place(False)
+        nodes = []
+        for part in self.parts:
+            if key in part.get("properties", ()):
+                nodes.append(part["properties"][key])
+            elif key is None or "patternProperties" not in part:  # no pattern of a caller's is run in this process
+                nodes.append(part.get("additionalProperties", True))
+        if key is None and False in self.all("unevaluatedProperties") and not self.all("additionalProperties"):
+            nodes.append(False)
+        return self.schema.place(*nodes)
+
+    def item(self, index: int) -> "Place":
+        nodes = []
+        for part in self.parts:
+            first, rest = part.get("prefixItems", ()), part.get("items", True)
+            if isinstance(rest, list):
+                first, rest = rest, part.get("additionalItems", True)
+            nodes.append(first[index] if index < len(first) else rest)
+        return self.schema.place(*nodes)
+
+    @cached_property
+    def _stated_types(self) -> frozenset[str]:
+        types = TYPES
+        for stated in self.all("type"):
+            names = _type_names(stated)
+            self.schema.is_loose |= not names <= TYPES
+            types &= names if names <= TYPES else TYPES
+        for stated in self._negated("type"):
+            types -= _type_names(stated)
+        return frozenset() if any(rule is True or rule == {} for rule in self.all("not")) else types
+
+    def _negated(self, keyword: str) -> list[Any]:
+        return [rule[keyword] for rule in self.all("not") if _as_dict(rule).keys() - ANNOTATIONS == {keyword}]
+
+
+class Place:
+    """What may stand at one place in a value: anything that has one of its `shapes`."""
+
+    def __init__(self, schema: Schema, shapes: list[Shape]) -> None:
+        self.schema, self.shapes = schema, shapes
+        self._inner: dict[str | int, Place] = {}
+
+    @cached_property
+    def types(self) -> frozenset[str]:
+        """All of them where nothing fits, since a model may write a value even there."""
+        return frozenset().union(*(shape.types for shape in self.shapes)) or TYPES
+
+    def lists(self, text: str) -> bool:
+        return text in self._words
+
+    def inside(self, step: str | int) -> "Place":
+        """The place of an object's key, or of a list's index."""
+        step = step if isinstance(step, str) else min(step, _DEEPEST)
+        if step not in self._inner:
+            shapes: dict[Shape, None] = {}
+            for shape in self.shapes:
+                if ("object" if isinstance(step, str) else "array") in shape.types and self.schema.spend(1):
+                    inner = shape.member(step) if isinstance(step, str) else shape.item(step)
+                    shapes |= dict.fromkeys(inner.shapes if self.schema.spend(len(inner.shapes)) else ())
+            # A branch that does not mention the key says nothing of what the others mean by it.
+            self._inner[step] = Place(self.schema, [shape for shape in shapes if shape.parts])
+        return self._inner[step]
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return {value for shape in self.shapes for value in shape.listed or () if isinstance(value, str)}
+
+
+def _failing(test: Any) -> Json:
+    """A schema that all values meet which fail `test`."""
+    members = _as_dict(_as_dict(test).get("properties"))
+    if len(members) == 1 and test.keys() <= {"properties", "required"} and test.get("required", []) in ([], [*members]):
+        return {"properties": {key: {"not": rule} for key, rule in members.items()}}
+    return {"not": test}
+
+
+def _type_names(stated: Any) -> set[str]:
+    names = set(map(str, stated if isinstance(stated, list) else [stated]))
+    return names | {"integer"} if "number" in names else names
+
+
+def _id_of(node: Any) -> str:
+    name = _as_dict(node).get("$id", _as_dict(node).get("id"))
+    return name if isinstance(name, str) and "[" not in name else ""
+
+
+def _as_dict(node: Any) -> Json:
+    return node if isinstance(node, dict) else {}

@@ -2,13 +2,18 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from functools import lru_cache
+
+
+@lru_cache(maxsize=128)
+def index_stops(stops: tuple[str, ...]) -> tuple[list[str], re.Pattern[str]]:
+    """The stops in order, and a pattern for their first characters. All of a request's choices share these."""
+    return sorted(set(stops)), re.compile("|".join({re.escape(stop[0]) for stop in stops}))
 
 
 class StopMatcher:
-    def __init__(self, stops: Iterable[str]) -> None:
-        self._stops = sorted(set(stops))
-        self._initials = re.compile("|".join({re.escape(stop[0]) for stop in self._stops}))
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._stops, self._initials = index_stops(stops)
         self._held = ""
 
     def feed(self, new: str, armed: bool) -> tuple[str, str | None]:

@@ -1,51 +1,25 @@
-"""Render a conversation through the model's own chat template, as Hugging Face's library does."""
+"""Render a conversation through the model's own chat template."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime
-from typing import Any, NoReturn
-
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import SandboxedEnvironment
 
 from workers.errors import RequestError
 from workers.messages import Chat, Json, Message, Tool, ToolCall
 from workers.text import history
 from workers.text.dialects import Dialect
 from workers.text.history import Abilities
+from workers.text.jinja import Program, watched_by
+from workers.text.listing import Listing
 from workers.text.parser import Phase
 from workers.text.vocabulary import GUARD, Vocabulary
+from workers.text.watch import IsClosed, Watch, never
 
+RENDER_SECONDS = 10
 _CONTINUE_HERE = GUARD[::-1]
+_TEXT = {"type": "string", "description": "It."}
+_ASK = Message("user", "Ask.")
 _RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token", "chat_template")
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks text for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-# Not the immutable sandbox: Kimi's templates append to lists, and all they can reach is one request's copy.
-_ENVIRONMENT = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-_ENVIRONMENT.filters["tojson"] = _tojson
-_ENVIRONMENT.globals |= {"raise_exception": _raise_exception, "strftime_now": lambda form: f"{datetime.now():{form}}"}
 
 
 @dataclass(frozen=True)
@@ -53,17 +27,21 @@ class Rendered:
     text: str  # guarded, for Vocabulary.encode
     phase: Phase
     after_marker: bool = False
+    prefill: str = ""  # the answer's start, as the caller sent it
 
 
 class ChatTemplate:
-    def __init__(self, source: str, dialect: Dialect, vocabulary: Vocabulary, tool_source: str = "") -> None:
-        """`tool_source` is the separate template that some models have for requests with tools."""
-        self.dialect, self._vocabulary = dialect, vocabulary
-        self._plain = _ENVIRONMENT.from_string(source)
-        self._with_tools = _ENVIRONMENT.from_string(tool_source) if tool_source else self._plain
+    def __init__(self, program: Program, dialect: Dialect, vocabulary: Vocabulary) -> None:
+        self.dialect, self._program, self._vocabulary = dialect, program, vocabulary
         self._can = self._probe()
+        self._listing = Listing(lambda tool: self._sample([_ASK], (tool,), self._can))
 
-    def render(self, chat: Chat, defaults: Json | None = None) -> Rendered:
+    def render(self, chat: Chat, defaults: Json | None = None, is_closed: IsClosed = never) -> Rendered:
+        message = f"messages: this model's chat template takes more than {RENDER_SECONDS} s of CPU to render them."
+        with watched_by(Watch(is_closed, RENDER_SECONDS, RequestError(f"{message} Send fewer.", "messages"))):
+            return self._render_chat(chat, defaults)
+
+    def _render_chat(self, chat: Chat, defaults: Json | None) -> Rendered:
         if reserved := [name for name in _RESERVED if name in chat.template_kwargs]:
             raise RequestError(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
         variables = self._vocabulary.guard(_with_thinking_switch(defaults or {}))
@@ -80,7 +58,8 @@ class ChatTemplate:
             return self._read_ending(self._render(turns[:-1], tools, variables, add_generation_prompt=True))
         variables |= _with_thinking_switch({"enable_thinking": True})
         opened = self._read_ending(self._render(turns[:-1], tools, variables, add_generation_prompt=True))
-        marker = "" if opened.phase is Phase.REASONING else markers.open + "\n" * (not self.dialect.has_channels)
+        is_framed = self.dialect.has_channels or self.dialect.framing.opens
+        marker = "" if opened.phase is Phase.REASONING else markers.lead + markers.open + "\n" * (not is_framed)
         text = opened.text + marker + self._vocabulary.guard(last.reasoning)
         if markers.close in written and not self.dialect.has_channels:
             return self._read_ending(f"{text}\n{markers.close}{written.partition(markers.close)[2]}")
@@ -91,13 +70,17 @@ class ChatTemplate:
         text, found, after = self._render([*turns[:-1], marked], tools, variables).rpartition(_CONTINUE_HERE)
         if not found:
             raise RequestError("messages: this model's template leaves out a final assistant message.", "messages")
-        return Rendered(text if after.startswith(" ") else text.rstrip(), Phase.ANSWER)  # trim if the template does
+        text = text if after.startswith(" ") else text.rstrip()  # trim if the template does
+        return Rendered(text, Phase.ANSWER, prefill=turns[-1].content)
 
     def _read_ending(self, text: str) -> Rendered:
         if markers := self.dialect.reasoning:
             if text.rstrip().endswith(markers.open):
                 return Rendered(text, Phase.REASONING, after_marker=True)
-            if text.rstrip().endswith(markers.close) and not self.dialect.has_channels:
+            # Where the same tag closes every message, the user's included, it says nothing of the reasoning.
+            is_shared = self.dialect.has_channels or markers.close in self.dialect.framing.closes
+            ending = text.rstrip().removesuffix("".join(self.dialect.framing.opens[:1]))
+            if ending.endswith(markers.close) and not is_shared:
                 return Rendered(text, Phase.ANSWER, after_marker=True)
         return Rendered(text, Phase.OPENING)
 
@@ -108,6 +91,8 @@ class ChatTemplate:
         for attempt, can in self._attempts(turns, tools):
             try:
                 return self._run(attempt, tools, can, variables)
+            except RequestError:
+                raise
             except Exception as error:  # a template is a program, and can fail in any way
                 reason = str(error).replace(GUARD, "")[:300]
         raise RequestError(f"messages: the model's chat template refused them: {reason}", "messages")
@@ -119,30 +104,32 @@ class ChatTemplate:
         yield history.alternate(turns), can
         if tools and can.tool_list:  # some cannot print every schema
             can = replace(can, tool_list=False)
-            yield history.reshape(history.alternate(turns), tools, self.dialect, can), can
+            yield (turns := history.reshape(history.alternate(turns), tools, self.dialect, can)), can
+        yield turns, replace(can, calls=False, tool_results=False, only_turns=True)
 
     def _run(self, turns: list[Message], tools: tuple[Tool, ...], can: Abilities, variables: Json) -> str:
-        guard, table = self._vocabulary.guard, self._vocabulary.table
+        shown = tuple(map(self._listing.shown, tools * can.tool_list))
+        return self._program.render(*self._arguments(turns, shown, can, variables))
+
+    def _sample(self, turns: list[Message], tools: tuple[Tool, ...], can: Abilities) -> str:
+        return self._program.sample(*self._arguments(turns, tools, can, {"add_generation_prompt": False}))
+
+    def _arguments(
+        self, turns: list[Message], tools: tuple[Tool, ...], can: Abilities, variables: Json
+    ) -> tuple[list[Json], Json]:
+        guard = self._vocabulary.guard
         listed = guard([history.tool_dictionary(tool, can.absent_fields) for tool in tools if can.tool_list])
-        return (self._with_tools if listed else self._plain).render(
-            {"documents": None, **variables},
-            messages=history.for_template(turns, self.dialect, can, guard),
-            tools=listed or (None if can.no_tools else []),
-            bos_token=table.text(table.bos),
-            eos_token=table.text(table.eos),
-        )
+        messages = history.for_template(turns, self.dialect, can, guard)
+        return messages, variables | {"tools": listed or (None if can.no_tools else [])}
 
     def _probe(self) -> Abilities:
         """Learn what the template can do by rendering samples and looking for their words in the result."""
-        tool = Tool("listed_tool", "Does it.", {"type": "object", "properties": {"key": {"type": "string"}}})
+        tool = Tool("listed_tool", "Does it.", {"type": "object", "properties": {"key": _TEXT}, "required": ["key"]})
         first, second = (ToolCall(f"callid00{i}", f"called_{i}", '{"key": "argued"}') for i in (1, 2))
-        ask, answer = Message("user", "Ask."), Message("assistant", "Answer.")
+        ask, answer = _ASK, Message("assistant", "Answer.")
 
         def rendered(turns: list[Message], can: Abilities, tools: bool = True) -> str:
-            try:
-                return self._run(turns, (tool,) * tools, can, {"add_generation_prompt": False})
-            except Exception:
-                return ""
+            return self._sample(turns, (tool,) * tools, can)
 
         def shows(turns: list[Message], *words: str, can: Abilities, tools: bool = True) -> bool:
             text = rendered(turns, can, tools)
@@ -153,6 +140,7 @@ class ChatTemplate:
             return [ask, replace(turn, tool_calls=calls), *results]
 
         can = Abilities(no_tools=bool(rendered([ask], Abilities(), tools=False)))
+        can = replace(can, absent_fields=bool(rendered([ask, answer, ask], can)))
         system, later = Message("system", "systemic"), Message("system", "belated")
         thought = replace(answer, reasoning="pondered")
         as_block, as_string = replace(can, reasoning_as_block=True), replace(can, string_arguments=True)
@@ -173,7 +161,12 @@ class ChatTemplate:
             system_at_any_turn=not rendered([system, ask, answer], can, tools=False)
             or shows([system, ask, answer], "systemic", can=can, tools=False),
             later_system=shows([system, later, ask], "systemic", "belated", can=can, tools=False)
-            and shows([system, ask, answer, later, ask], "belated", can=can, tools=False),
+            and all(
+                "belated" in rendered([system, ask, answer, later, ask], can, tools).partition(answer.content)[2]
+                for tools in (False, knows_syntax)
+            ),
+            assistant_first=shows([replace(answer, tool_calls=(first,)), ask], first.name, can=can) or not can.calls,
+            lone_results=shows([ask, round_trip(first)[-1]], "resulted", can=can),
             tool_list=knows_syntax and shows([ask], tool.name, can=can),
             parallel_calls=shows(round_trip(first, second), first.name, second.name, can=can),
             tool_results=knows_syntax and shows(round_trip(first), "resulted", can=can),
