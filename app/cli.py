@@ -93,10 +93,10 @@ def pull(model: str, revision: str | None) -> None:
         raise click.ClickException(str(error)) from None
 
 
-@main.command(short_help="Check the settings, the build and the devices.")
+@main.command(short_help="Check the settings, and show what would fit.")
 @_settings_as_options
 def doctor(**flags: Any) -> None:
-    """Check the settings, and report the build, the devices and where each worker would run.
+    """Check the settings, fetch the models, and show where each worker would run and what would fit.
 
     \b
       lastword doctor --config /etc/lastword/lastword.toml

@@ -1,32 +1,43 @@
-"""What `lastword doctor` reports. It makes the checks that a start makes, and downloads and loads nothing."""
+"""What `lastword doctor` reports. It makes the checks and the plan that a start makes, and loads no weights."""
 
 import os
 from collections.abc import Iterator
 from importlib.metadata import version
-from pathlib import Path
 
 from app import launch
 from app.keys import Keyring
 from app.settings import Settings
+from workers.plan import WorkerPlan, size_text
 from workers.pool import hardware
 
 
 def report(settings: Settings) -> Iterator[str]:
-    build, gpus, server = launch.build_info(), hardware.visible_gpus(), settings.server
-    yield f"Build    llama-cpp-python {version('llama-cpp-python')}, {'with' if build['gpu'] else 'no'} usable GPU"
-    yield f"         {build['features']}"
-    yield f"CPU      {hardware.usable_cores()} usable cores among {sorted(os.sched_getaffinity(0))}"
-    yield f"Memory   {hardware.free_host_bytes() / 2**30:.1f} GiB free"
-    yield from (f"GPU {index}    {gpu.name}, {gpu.uuid}" for index, gpu in enumerate(gpus))
-    if not gpus:
-        yield "GPU      none visible"
-    keyring = Keyring(server)
+    keyring, server = Keyring(settings.server), settings.server
     launch.check_exposure(server.host, server, keyring)
+    survey = launch.survey(settings)
+    yield f"Build    llama-cpp-python {version('llama-cpp-python')}: {survey.build_features}"
+    yield f"CPU      {hardware.usable_cores()} usable cores among {sorted(os.sched_getaffinity(0))}"
+    yield f"Memory   {size_text(survey.free_host_bytes)} free"
+    for index, gpu in enumerate(survey.devices):
+        memory = f"{size_text(gpu.free_bytes)} free of {size_text(gpu.total_bytes)}"
+        yield f"GPU {index}    {gpu.id}, {gpu.description}: {memory}"
+    if not survey.devices:
+        yield "GPU      none that llama.cpp can use"
+    yield from (f"Warning  {warning}" for warning in survey.warnings)
     yield f"Listen   {server.host} port {server.port}, {'with keys' if keyring else 'without a key'}"
-    for model in settings.models:
-        is_local = model.model.endswith(".gguf") or Path(model.model).is_file()
-        yield f"Model    {launch.fetch(model) if is_local else model.model + ', pulled at the start if need be'}"
-    for plan in launch.plan_workers(settings):
-        cores = f" on cores {list(plan.cores)}" if plan.cores else ""
-        yield f"Worker   {plan.label}: {' and '.join(plan.gpus) or 'CPU'}, threads: {plan.threads}{cores}"
+    for plan in survey.plans:
+        yield from _worker(plan)
     yield "The settings are sound."
+
+
+def _worker(plan: WorkerPlan) -> Iterator[str]:
+    allocation, indent = plan.allocation, " " * 9
+    if plan.replica == 0:
+        yield f"Model    {plan.path}"
+    yield f"Worker   {plan.label} on {plan.summary}" + (f", on cores {list(plan.cores)}" if plan.cores else "")
+    for place, usage in allocation.usage.items():
+        yield f"{indent}{place}: " + ", ".join(f"{name} {size_text(size)}" for name, size in usage._asdict().items())
+    if allocation.host_cache_bytes:
+        tier = size_text(allocation.host_cache_bytes)
+        yield f"{indent}The cache holds {allocation.cache_tokens} tokens, and up to {tier} more go to host memory."
+    yield from (f"Warning  {note}" for note in allocation.notes)

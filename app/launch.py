@@ -1,10 +1,9 @@
 """From settings to running model workers. Heavy imports stay in children, as HTTP workers fork from this process."""
 
-import functools
 import importlib
 import ipaddress
-import json
 import os
+import pickle
 import re
 import socket
 import subprocess
@@ -15,12 +14,12 @@ from typing import Any
 from app.keys import Keyring
 from app.settings import ServerSettings, Settings
 from workers.errors import StartupError
+from workers.plan import DEVICE_ORDER, ModelPlan, Survey
 from workers.pool.children import python_module, tethered
 from workers.pool.election import elect
-from workers.pool.hardware import visible_gpus
-from workers.pool.placement import place
 from workers.pool.run_directory import RunDirectory
-from workers.settings import ModelSettings, WorkerPlan
+from workers.settings import ModelSettings
+from workers.sizing import placement
 
 
 def served_name(settings: ModelSettings) -> str:
@@ -32,17 +31,8 @@ def served_name(settings: ModelSettings) -> str:
     return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem) if path.exists() else settings.model.partition("@")[0]
 
 
-@functools.cache
-def build_info() -> dict[str, Any]:
-    process = python_module("workers.build_info", stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=tethered())
-    output, errors = process.communicate()
-    if process.returncode:
-        raise StartupError(f"llama-cpp-python does not load: {errors.decode(errors='replace').strip()[-300:]}")
-    return dict(json.loads(output))
-
-
-def plan_workers(settings: Settings) -> list[WorkerPlan]:
-    """Everything but the models' paths, so that no download comes before a fault that could be found at once."""
+def survey(settings: Settings) -> Survey:
+    """Fetch the models and plan their workers. No download comes before a fault that could be found at once."""
     server, names = settings.server, list[str]()
     for model in settings.models:
         names += {served_name(model), *model.aliases}
@@ -50,11 +40,31 @@ def plan_workers(settings: Settings) -> list[WorkerPlan]:
             raise StartupError(f"chat_template: there is no file {model.chat_template}.")
         if model.cache_tokens and (model.context_length or 0) > model.cache_tokens:
             raise StartupError("cache_tokens must be at least context_length, or the longest request could not run.")
+        placement.named_cores(model)
+        if (model.gpus not in ((), ("none",)) or model.gpu_layers) and not Path(model.model).exists():
+            placement.named_gpus(model, _size([]).devices)
     if twice := [name for name in names if names.count(name) > 1]:
         raise StartupError(f"Two models answer to {twice[0]}. Give one another name.")
-    common: dict[str, Any] = {"freeze_timeout": server.freeze_timeout, "log_level": server.log_level}
-    unplaced = [WorkerPlan(served_name(model), "", model, **common) for model in settings.models]
-    return place(unplaced, visible_gpus(), lambda: bool(build_info()["gpu"]))
+    common = server.freeze_timeout, server.log_level
+    return _size([ModelPlan(served_name(model), fetch(model), model, *common) for model in settings.models])
+
+
+def _size(models: list[ModelPlan]) -> Survey:
+    with open(os.memfd_create("sizing"), "r+b", buffering=0) as channel:
+        channel.write(pickle.dumps(models))
+        channel.seek(0)
+        options: dict[str, Any] = {"pass_fds": [channel.fileno()], "stderr": subprocess.PIPE, "preexec_fn": tethered()}
+        process = python_module("workers.sizing", channel.fileno(), env=DEVICE_ORDER, **options)
+        errors = process.communicate()[1].decode(errors="replace").strip()
+        if process.returncode:
+            raise StartupError(
+                f"llama.cpp failed on {', '.join(m.path for m in models) or 'this machine'}: {errors[-500:]}"
+            )
+        channel.seek(0)
+        result: Survey | StartupError = pickle.loads(channel.read())
+    if isinstance(result, StartupError):
+        raise result
+    return result
 
 
 def fetch(model: ModelSettings) -> str:

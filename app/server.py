@@ -125,11 +125,12 @@ def _start(deployment: Deployment, config: Any) -> None:
         launch.check_exposure(host, settings.server, deployment.keyring)
         if not {"GUNICORN_PID", "LISTEN_FDS"} & os.environ.keys():  # the socket is not inherited
             launch.check_port(host, port)
-    plans = launch.plan_workers(settings)
-    paths = {launch.served_name(model): launch.fetch(model) for model in settings.models}
-    directory = deployment.directory = RunDirectory.create([replace(plan, path=paths[plan.name]) for plan in plans])
+    survey = launch.survey(settings)
+    for warning in survey.warnings:
+        log.warning("%s", warning)
+    directory = deployment.directory = RunDirectory.create(survey.plans)
     deployment.lease = directory.take_lease()
-    log.info("Loading %s", ", ".join(paths))
+    log.info("Loading %s", ", ".join(dict.fromkeys(plan.name for plan in survey.plans)))
     launch.start_workers(directory)
 
 
@@ -137,6 +138,9 @@ def _when_ready(arbiter: Any) -> None:
     assert _deployment
     _deployment.master = Master(arbiter, current()[2], lambda: current()[0].server.drain_timeout)
     _deployment.master.take_over()
+    for plan in current()[2].plans:
+        for note in plan.allocation.notes:
+            log.warning("%s: %s", plan.label, note)
     log.info("%s", _greeting(str(arbiter.LISTENERS[0]).replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")))
 
 
@@ -147,8 +151,7 @@ def _greeting(url: str) -> str:
         ready = directory.ready(index)
         assert ready
         facts = ready.facts
-        where = " and ".join(plan.gpus) or f"{facts.threads} CPU thread{'s' * (facts.threads > 1)}"
-        lines.append(f"{plan.label} is ready on {where}, with a context of {facts.context_length} tokens.")
+        lines.append(f"{plan.label} is ready on {plan.summary}.")
         route, fields = _EXAMPLES[facts.task]
         body = shlex.quote(orjson.dumps({"model": plan.name, **fields}).decode())
         key = ' -H "Authorization: Bearer $LASTWORD_API_KEY"' if keyring else ""

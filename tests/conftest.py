@@ -5,9 +5,9 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support.harness", "tests.support.wires")
 
 from app.hub import pull
-from tests.support.cast import CHATML, SCRIPTS
 from tests.support.harness import serving
 from tests.support.puppet import write_puppet
+from tests.support.scripts import CHATML, SCRIPTS
 from workers.settings import DEFAULT_MODEL
 
 settings.register_profile(

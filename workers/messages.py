@@ -273,7 +273,9 @@ class Load(NamedTuple):
     waiting: int = 0
     active_cache_tokens: int = 0
     filled_cache_tokens: int = 0
+    host_cache_used_bytes: int = 0
     preemptions: int = 0
+    restored_tokens: int = 0  # from host memory
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     steps: int = 0

@@ -7,7 +7,6 @@ from workers.text.presets import CALLS, REASONING
 
 T = TypeVar("T")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_CONTEXT_CAP = 32_768
 
 
 def setting(default: T, help: str, **rules: Any) -> T:
@@ -22,10 +21,7 @@ class ModelSettings:
     name: str | None = setting(None, "The name that requests use. By default the file's stem, or the repo.")
     aliases: tuple[str, ...] = setting((), "Other names that requests may use.")
     context_length: int | None = setting(
-        None,
-        f"The most tokens in a prompt and its reply. By default the model's own, up to {DEFAULT_CONTEXT_CAP} "
-        "and to what fits in memory.",
-        least=8,
+        None, "The most tokens in a prompt and its reply. By default the model's own, as far as it fits.", least=8
     )
     cache_tokens: int | None = setting(
         None,
@@ -33,24 +29,49 @@ class ModelSettings:
         "on a CPU, up to four contexts in half of the free memory.",
         least=8,
     )
-    checkpoint_mb: int = setting(
-        1024, "Memory for a recurrent or hybrid model's states, running and cached together.", least=1
+    cache_type: str = setting(
+        "f16",
+        "How the cache is stored. q8_0 holds nearly twice the tokens, and may be slower.",
+        choices=("f16", "bf16", "q8_0", "q4_0"),
+    )
+    host_cache_mb: int | None = setting(
+        None,
+        "Host memory in which each replica keeps conversations that have left its cache, and checkpoints. "
+        "By default the replicas share a quarter of what is free once the weights are loaded.",
+        least=0,
+    )
+    checkpoint_mb: int | None = setting(
+        None,
+        "The most memory for a recurrent or hybrid model's states on its device. By default a share of what is free.",
+        least=1,
     )
     max_running: int = setting(64, "The most choices that one worker generates at once.", least=1, most=128)
     replicas: int | None = setting(
-        None, "Workers for this model. By default one for each entry of gpus or cpus, or each visible GPU.", least=1
+        None,
+        "Workers for this model. By default one for each entry of gpus or cpus, or as many as the GPUs hold.",
+        least=1,
     )
     gpus: tuple[str, ...] = setting(
         (), "Each replica's GPU, by index or UUID; 0+1 gives one replica two. `none` keeps the model on the CPU."
     )
     cpus: tuple[str, ...] = setting((), "Each replica's CPU cores, such as 0-7 or 0-3+8-11.")
-    gpu_layers: int | None = setting(None, "Layers to put on the GPU. By default all.", least=0)
+    gpu_layers: int | None = setting(None, "Layers to put on the GPU. By default all that fit.", least=0)
+    split_mode: str = setting(
+        "layer",
+        "How one replica uses several GPUs: each takes whole layers, or with `tensor` a part of every layer.",
+        choices=("layer", "tensor"),
+    )
     threads: int | None = setting(
         None, "Threads for each worker. By default its share of the physical cores that cgroups allow.", least=1
     )
     speculation: bool = setting(True, "Check guessed tokens in the same step, where that is measured to pay.")
     stream_interval: float = setting(
         0.05, "Seconds within which a stream's tokens are sent together. 0 sends each step's at once.", least=0, most=1
+    )
+    pooling: str = setting(
+        "auto",
+        "How an input becomes a vector. `rank` makes the model a reranker, and `none` one that generates.",
+        choices=("auto", "none", "mean", "cls", "last", "rank"),
     )
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's own template.")
     dialect: str = setting("auto", "How the model writes tool calls.", choices=("auto", *CALLS))
@@ -59,26 +80,3 @@ class ModelSettings:
     answer_reserve_tokens: int | None = setting(None, "The default for requests that give none.", least=0)
     reasoning_effort: str | None = setting(None, "The default for requests that give none.")
     chat_template_kwargs: dict[str, Any] | None = setting(None, "Default template variables.")  # noqa: RUF009
-
-
-@dataclass(frozen=True)
-class WorkerPlan:
-    """One replica: what it loads, and where it runs."""
-
-    name: str
-    path: str
-    settings: ModelSettings
-    replica: int = 0
-    threads: int = 1
-    cores: tuple[int, ...] = ()
-    gpus: tuple[str, ...] = ()  # UUIDs
-    memory_share: float = 1.0  # of what is free on its device, given the workers that load there after it
-    freeze_timeout: float = 60.0
-    log_level: str = "info"
-
-    @property
-    def label(self) -> str:
-        return f"{self.name}#{self.replica}"
-
-    def shares_device_with(self, other: "WorkerPlan") -> bool:
-        return bool(set(self.gpus) & set(other.gpus)) or not (self.gpus or other.gpus)

@@ -11,6 +11,7 @@ from app.context import current_context
 from app.json_output import json_response
 from workers.errors import unavailable
 from workers.messages import Json
+from workers.plan import Allocation
 
 routes = Blueprint("status", __name__)
 _STARTED = int(time.time())
@@ -57,11 +58,23 @@ def status() -> Response:
     """Each worker's placement, queue and cache."""
     workers = [
         {"model": link.plan.name, "replica": link.plan.replica, "gpus": link.plan.gpus, "cores": link.plan.cores}
+        | _allocation(link.plan.allocation)
         | {"pid": link.ready.pid, **vars(link.ready.facts), **metrics.worker_state(link)}
         for link in current_context().service.pool.links
         if link.ready
     ]
     return json_response({"workers": workers})
+
+
+def _allocation(allocation: Allocation) -> Json:
+    return {
+        "gpu_layers": allocation.offload.layers,
+        "cpu_expert_layers": len(allocation.offload.cpu_expert_layers),
+        "max_running": allocation.max_running,
+        "memory": {place: usage._asdict() for place, usage in allocation.usage.items()},
+        "host_cache_bytes": allocation.host_cache_bytes,
+        "warnings": allocation.notes,
+    }
 
 
 @routes.get("/metrics")

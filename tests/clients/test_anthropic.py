@@ -3,7 +3,7 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import BaseModel
 
-from tests.support.cast import COUNT, THOUGHT, chat
+from tests.support.scripts import COUNT, THOUGHT, chat
 from tests.support.wires import MESSAGES_TOOLS, Messages, strictly
 
 

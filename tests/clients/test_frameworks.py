@@ -13,7 +13,7 @@ from langchain_openai import ChatOpenAI
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.support.cast import COUNT, TOOLS, chat
+from tests.support.scripts import COUNT, TOOLS, chat
 
 os.environ |= {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
 agents.set_tracing_disabled(True)

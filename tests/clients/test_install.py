@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from tests.support.cast import COUNT, chat
 from tests.support.harness import ROOT, serving
+from tests.support.scripts import COUNT, chat
 
 
 def run(*command, cwd):

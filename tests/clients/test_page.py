@@ -11,8 +11,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from app.hub import pull
-from tests.support.cast import COUNT, SAYS, THOUGHT, TOOLS, size
 from tests.support.harness import clean_environment, serving, wait_until
+from tests.support.scripts import COUNT, SAYS, THOUGHT, TOOLS, size
 
 KEY = "sk-page"
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"

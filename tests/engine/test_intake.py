@@ -10,10 +10,11 @@ from types import SimpleNamespace
 from tests.support.harness import wait_until
 from workers.intake.intake import Intake
 from workers.messages import Job, Load, QueueBounds, Ready
+from workers.plan import ON_CPU, Allocation, WorkerPlan
 from workers.pool.link import Link
 from workers.pool.queues import QueueServer
 from workers.pool.run_directory import RunDirectory
-from workers.settings import ModelSettings, WorkerPlan
+from workers.settings import ModelSettings
 
 ROOMY = QueueBounds(100, 100)
 
@@ -59,7 +60,10 @@ def test_an_old_http_process_that_connects_last_does_not_undo_a_reload():
 
 
 def break_a_sender():
-    directory, intake = RunDirectory.create([WorkerPlan("model", "", ModelSettings())]), Intake(prepare, None)
+    directory, intake = (
+        RunDirectory.create([WorkerPlan("model", "", ModelSettings(), allocation=Allocation(ON_CPU, None, 8, 8, 1))]),
+        Intake(prepare, None),
+    )
     try:
         address, changes = directory.new_socket_path(), []
         QueueServer(address, directory.authkey, intake, Load).start()

@@ -1,114 +1,27 @@
 """The scheduler's promises, in steps and in order rather than in seconds. The tests step a real engine by hand."""
 
-import itertools
 import random
-import time
-from dataclasses import dataclass, field
-from queue import SimpleQueue
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tests.slow.test_cache import TOLERANCE, Cold, noise
-from tests.support.random_models import ARCHITECTURES, Shape, write_random_model
-from workers.engine import costs, generator, sampler
-from workers.messages import Cancel, Cause, Delta, Failed, Format, Generate, Job, Limits, QueueBounds, Sampling
-from workers.settings import ModelSettings, WorkerPlan
-from workers.worker import load_engine
+from tests.support.engine_rig import Rig
+from tests.support.oracle import TOLERANCE, Cold, noise
+from tests.support.random_models import ARCHITECTURES
+from workers.engine.calibration import calibrate
+from workers.engine.costs import Costs
+from workers.messages import Cancel, Cause, Format, Sampling
+from workers.plan import ContextShape
+from workers.sampling import sampler
 
 TWO_TOKENS = {97: 50, 98: 50}
 
 
-@dataclass
-class Choice:
-    tokens: list = field(default_factory=list)
-    logprobs: list = field(default_factory=list)
-    cached_tokens: int = 0
-    cause: Cause | None = None
-    place: int | None = None  # in the order of finishing
-
-
-class Rig:
-    def __init__(self, path, **settings):
-        self.engine, _ = load_engine(WorkerPlan("rig", str(path), ModelSettings(**{"cache_tokens": 1024} | settings)))
-        self.jobs, self._outbox, self._places = [], SimpleQueue(), itertools.count()
-        self.tell(QueueBounds(1000, 1 << 20))
-
-    @property
-    def load(self):
-        return self.engine.load()
-
-    def tell(self, command):
-        self.engine.intake.receive(command, self._outbox)
-
-    def submit(self, prompts, tokens, caller="", priority=0, max_time=None, waited=0, **fields):
-        """Returns the job's choices, which fill as the engine steps."""
-        task = Generate(tuple(map(tuple, prompts)), limits=Limits(tokens, ignore_eos=True, max_time=max_time), **fields)
-        now = time.monotonic()
-        self.tell(Job(len(self.jobs), task, now - waited, now + 600, now + 600, caller, priority, streamed=True))
-        self.engine.add(self.engine.intake.arrivals.get(timeout=30))
-        self.jobs.append([Choice() for _ in range(len(prompts) * task.n)])
-        return self.jobs[-1]
-
-    def step(self):
-        self.engine.step()
-        while not self._outbox.empty():
-            for event in self._outbox.get():
-                assert not isinstance(event, Failed), event
-                if isinstance(event, Delta):
-                    choice = self.jobs[event.job_id][event.choice]
-                    assert not choice.cause, "an event came after the ending"
-                    choice.tokens += event.token_ids
-                    choice.logprobs += [entry.logprob for entry in event.logprobs]
-                    choice.cached_tokens = event.cached_tokens
-                    if event.ending:
-                        choice.cause, choice.place = event.ending.cause, next(self._places)
-
-    def run(self, until=None):
-        for _ in range(20_000):
-            if until() if until else self.engine.is_idle:
-                return
-            self.step()
-        pytest.fail("the engine makes no progress")
-
-    def ask(self, prompt, tokens, **fields):
-        choices = self.submit([prompt], tokens, **fields)
-        self.run()
-        return choices[0]
-
-
-@pytest.fixture(scope="module")
-def paths(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("scheduling")
-    return {name: write_random_model(folder / f"{name}.gguf", name, Shape(layers=4)) for name in ARCHITECTURES}
-
-
 @pytest.fixture
-def rng():
-    return random.Random(0)
-
-
-@pytest.fixture
-def device(paths, monkeypatch):
+def device(paths):
     """Makes a rig that believes in the given seconds for steps of some sizes."""
-
-    def make(seconds, **settings):
-        believed = costs.StepCosts(seconds, 512)
-        believed.observe = lambda *_: None
-        monkeypatch.setattr(generator, "calibrate", lambda _: believed)
-        return Rig(paths["llama"], **{"cache_tokens": 4096, "speculation": False, "stream_interval": 0} | settings)
-
-    return make
-
-
-def step_sizes(rig, steps):
-    sizes = []
-    for _ in range(steps):
-        before = rig.load.decoded_tokens
-        rig.step()
-        sizes.append(rig.load.decoded_tokens - before)
-    return sizes
+    return lambda seconds: Rig(paths["llama"], seconds, cache_tokens=4096, speculation=False, stream_interval=0)
 
 
 @pytest.mark.parametrize(("two_tokens", "seed", "shared"), [(0.015, None, 34), (0.03, None, 2), (0.03, 1, 34)])
@@ -116,7 +29,7 @@ def test_streams_take_turns_where_a_step_each_is_cheaper_unless_seeded(device, r
     rig = device({1: 0.01, 2: two_tokens, 64: 0.14})
     first, second = rig.submit([noise(rng, 5), noise(rng, 5)], 50, sampling=Sampling(seed=seed))
     rig.run(until=lambda: first.tokens and second.tokens)
-    assert step_sizes(rig, 34).count(2) == shared
+    assert rig.step_sizes(34).count(2) == shared
     assert abs(len(first.tokens) - len(second.tokens)) <= 2
 
 
@@ -135,30 +48,30 @@ def test_a_seeded_request_with_prompts_of_unequal_length_repeats_exactly(paths, 
 def test_a_short_prompt_does_not_wait_in_one_step_with_a_far_longer_one(device, rng):
     rig = device({1: 0.01, 64: 0.07, 256: 0.26})
     rig.submit([noise(rng, 250), noise(rng, 10), noise(rng, 12)], 1)
-    assert step_sizes(rig, 2) == [22, 250]
+    assert rig.step_sizes(2) == [22, 250]
 
 
 @pytest.mark.parametrize(("prompts", "chunk"), [(1, 256), (8, 512)])
 def test_chunks_grow_with_the_prompts_that_wait(device, rng, prompts, chunk):
     rig = device({1: 0.01, 64: 0.07, 256: 0.26})
     rig.submit([noise(rng, 400) for _ in range(prompts)], 1)
-    assert step_sizes(rig, 1) == [chunk]
+    assert rig.step_sizes(1) == [chunk]
 
 
 def test_chunks_shrink_as_a_long_context_slows_them():
-    believed = costs.StepCosts({1: 0.01, 64: 0.07, 256: 0.26}, 512)
+    believed = Costs({1: 0.01, 64: 0.07, 256: 0.26}, 512)
     believed.observe(256, 0.52)
     believed.observe(1, 1.0)
     assert (believed.chunk_within(0.3), believed.current_chunk_within(0.3)) == (256, 128)
 
 
 def test_a_prompt_waits_for_a_caller_who_has_just_left_even_if_it_was_sent_earlier(device, rng):
-    rig = device({1: 30, 2: 30, 64: 60})
+    rig = device({1: 1, 2: 1, 64: 2})
     rig.ask(noise(rng, 5), 1)
     rig.submit([noise(rng, 10)], 1, waited=10)
-    assert step_sizes(rig, 2) == [0, 0]
+    assert rig.step_sizes(2) == [0, 0]
     rig.submit([noise(rng, 10)], 1)
-    assert step_sizes(rig, 1) == [20]
+    assert rig.step_sizes(1) == [20]
 
 
 def test_a_short_request_passes_a_long_prompt(paths, rng):
@@ -168,14 +81,29 @@ def test_a_short_request_passes_a_long_prompt(paths, rng):
     assert (short.place, long.place) == (0, 1)
 
 
-@pytest.mark.parametrize(("waited", "passes"), [(0, True), (300, False)])
-def test_a_short_request_passes_a_prompt_that_waits_for_room_but_not_for_ever(paths, rng, waited, passes):
+@pytest.mark.parametrize("caller", ["same", "other"])
+@pytest.mark.parametrize(("length", "waited", "passes"), [(1000, 0, True), (1000, 300, False), (800, 300, True)])
+def test_a_short_request_passes_a_prompt_that_waits_for_room_while_it_leaves_that_room(
+    paths, rng, caller, length, waited, passes
+):
     rig = Rig(paths["llama"])
-    (running,) = rig.submit([noise(rng, 500)], 100)
-    rig.submit([noise(rng, 800)], 1, waited=waited)
-    (short,) = rig.submit([noise(rng, 10)], 1)
+    (running,) = rig.submit([noise(rng, 500)], 100, caller="first", waited=400)
+    rig.step()
+    rig.submit([noise(rng, length)], 1, waited=waited, caller="same")
+    (short,) = rig.submit([noise(rng, 10)], 1, caller=caller)
     rig.run()
     assert (short.place < running.place) == passes
+
+
+def test_a_prompt_that_waits_for_room_gets_it_while_short_requests_keep_coming(paths, rng):
+    rig = Rig(paths["llama"])
+    rig.submit([noise(rng, 500)], 20, waited=400)
+    rig.step()
+    (long,) = rig.submit([noise(rng, 800)], 1, waited=300)
+    while not long.cause:
+        assert len(rig.jobs) < 100
+        rig.submit([noise(rng, 60)], 30)
+        rig.step()
 
 
 def test_callers_share_no_cache(paths, rng):
@@ -263,7 +191,7 @@ def test_an_uncached_request_leaves_nothing(paths, rng, name):
 
 
 def test_prompt_logprobs_that_a_deadline_cuts_short_say_so(paths, rng):
-    scored = Rig(paths["llama"]).ask(noise(rng, 100), 0, echo=True, logprobs=0, max_time=1e-9)
+    scored = Rig(paths["llama"]).ask(noise(rng, 100), 0, echo=True, logprobs=0, max_time=0.001)
     assert (len(scored.logprobs), scored.cause) == (1, Cause.DEADLINE)
 
 
@@ -287,7 +215,7 @@ def test_a_seeded_request_without_max_tokens_does_not_empty_the_cache(paths, rng
 
 @pytest.mark.parametrize("name", ["llama", "qwen35"])
 def test_with_drafts_each_token_is_what_its_own_draw_picks_from_the_cold_distribution(paths, rng, name, monkeypatch):
-    """A `seed` would turn drafts off, so the draws are fixed from inside."""
+    """A lone request's `seed` would turn drafts off, so the draws are fixed from inside."""
     monkeypatch.setattr(sampler, "random", SimpleNamespace(Random=lambda _: random.Random(1)))
     rig, prompt, draws = Rig(paths[name]), noise(rng, 20), random.Random(1)
     draws = np.array([draws.random() for _ in range(300)])
@@ -303,7 +231,7 @@ def test_with_drafts_each_token_is_what_its_own_draw_picks_from_the_cold_distrib
 @pytest.mark.parametrize("size", [8, 200])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_any_mix_of_jobs_in_a_tiny_cache_ends_with_the_cold_logprobs(paths, rng, name, size):
-    rig, cold = Rig(paths[name], cache_tokens=size, checkpoint_mb=1), Cold(paths[name])
+    rig, cold = Rig(paths[name], cache_tokens=size, max_running=6), Cold(paths[name])
     stems, asked = [noise(rng, size) for _ in range(2)], {}
     for job in range(40):
         prompt = rng.choice(stems)[: rng.choice([1, size - 1, rng.randrange(1, size), rng.randrange(1, size // 3)])]
@@ -332,19 +260,61 @@ def test_any_mix_of_jobs_in_a_tiny_cache_ends_with_the_cold_logprobs(paths, rng,
             assert choice.cause
             assert len(choice.tokens) == tokens
             given, scored = (prompt[:1], prompt[1:] + choice.tokens) if echo else (prompt, choice.tokens)
-            expected = cold.logprobs(given, scored)[range(len(scored)), scored]
-            assert choice.logprobs[echo:] == pytest.approx(expected, abs=TOLERANCE)
+            cold.check(given, scored, choice.logprobs[echo:])
     assert rig.load.preemptions > 0
     assert rig.load.active_cache_tokens == 0
 
 
-def test_a_slow_device_is_timed_until_larger_steps_stop_paying(monkeypatch):
+def stand_in_context(seconds, clock, batches):
+    def launch(batch):
+        clock[0] += seconds(len(batch.tokens))
+        batches.append(batch)
+
+    calls = {"collect": lambda: None, "remove": lambda _: None, "save": lambda _: b"state", "restore": lambda *_: None}
+    model, shape = SimpleNamespace(vocabulary_size=50_000), ContextShape(4096, 2, 512, 256)
+    return SimpleNamespace(model=model, shape=shape, launch=launch, **calls)
+
+
+def test_a_slow_device_is_timed_until_larger_steps_stop_paying():
     clock = [0.0]
-
-    def decode(batch):
-        clock[0] += 0.2 + 0.01 * len(batch.tokens)
-
-    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    device = SimpleNamespace(cache_tokens=4096, batch_tokens=512, max_outputs=256, decode=decode, forget=lambda _: None)
-    assert costs.calibrate(device).efficient_tokens == 64
+    context = stand_in_context(lambda tokens: 0.2 + 0.01 * tokens, clock, [])
+    assert calibrate(context, 4096, lambda: clock[0]).efficient_tokens == 64
     assert clock[0] < 10
+
+
+def test_calibration_varies_its_tokens_and_stays_inside_the_context():
+    clock, batches = [0.0], []
+    calibrate(stand_in_context(lambda tokens: 0.001 + 1e-5 * tokens, clock, batches), 100, lambda: clock[0])
+    assert max(max(batch.positions) for batch in batches) < 100
+    assert all(len(set(batch.tokens)) > 0.9 * len(batch.tokens) for batch in batches)
+
+
+def test_a_lone_prompts_chunks_shrink_below_the_efficient_size_once_steps_take_many_seconds():
+    costs = Costs({1: 0.5, 64: 1.0, 256: 3.9}, 512)
+    assert costs.current_chunk_within(1.5) == costs.efficient_tokens == 64
+    costs.observe(64, 16)
+    assert costs.current_chunk_within(1.5) == 8
+    costs.observe(8, 0.55)
+    assert costs.current_chunk_within(1.5) == 64
+
+
+def test_forced_text_is_taken_a_little_at_a_time_while_other_streams_go_on(paths, rng):
+    rig = Rig(paths["llama"], cache_tokens=65_536, context_length=4096, speculation=False, stream_interval=0)
+    (stream,) = rig.submit([noise(rng, 5)], 1000, caller="neighbour")
+    forced = rig.submit([[1]], 4000, n=16, format=Format("choice", ["0123456789" * 100], "format"))
+    while not all(choice.cause for choice in forced):
+        before = sum(len(choice.tokens) for choice in forced)
+        rig.step()
+        assert sum(len(choice.tokens) for choice in forced) - before <= 2048
+    assert {len(choice.tokens) for choice in forced} == {1000}
+    assert len(stream.tokens) >= 16 * 1000 // 2048 - 1
+
+
+def test_a_reply_says_how_long_it_was_in_prefill_and_preempted(paths, rng):
+    rig = Rig(paths["llama"], max_running=1, speculation=False)
+    (low,) = rig.submit([noise(rng, 600)], 10, caller="low")
+    rig.run(until=lambda: low.tokens)
+    (high,) = rig.submit([noise(rng, 5)], 50, caller="high", priority=1)
+    rig.run()
+    assert (low.last.prefill_seconds, high.last.preempted_seconds) == (pytest.approx(2 * 0.02), 0)
+    assert low.last.preempted_seconds == pytest.approx(50 * 0.02)

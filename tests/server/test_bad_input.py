@@ -11,7 +11,7 @@ from app.apis.chat import ChatBody
 from app.apis.completions import CompletionBody
 from app.apis.messages_input import MessagesBody
 from app.apis.responses_input import ResponsesBody
-from tests.support.cast import COUNT, TOOLS, chat, raw, tool
+from tests.support.scripts import COUNT, TOOLS, chat, raw, tool
 from tests.support.wires import MESSAGES_TOOLS, RESPONSES_TOOLS, refused
 
 CHAT, RAW, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"

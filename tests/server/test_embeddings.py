@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from app.hub import pull
-from tests.support.cast import chat, raw
 from tests.support.harness import serving
+from tests.support.scripts import chat, raw
 from tests.support.wires import refused
 
 BEGINNINGS = {

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.cast import CHATML, COUNT, LOOP, OPENED, RAW, SAYS, THOUGHT, chat, raw, size
 from tests.support.harness import Refused, serving, sse_chunks, wait_until
+from tests.support.scripts import CHATML, COUNT, LOOP, OPENED, RAW, SAYS, THOUGHT, chat, raw, size
 
 
 def token_id(server, text):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.cast import COUNT, OPENED, THOUGHT, chat, raw, size
 from tests.support.harness import serving, sse_chunks
+from tests.support.scripts import COUNT, OPENED, THOUGHT, chat, raw, size
 
 
 @pytest.mark.parametrize("stream", [True, False])

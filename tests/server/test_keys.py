@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
-from tests.support.cast import COUNT, chat, raw
 from tests.support.harness import serving, wait_until
 from tests.support.operating import ENDLESS, Pending, frozen, kill, log_line, pids, refusal, wait_for_load
+from tests.support.scripts import COUNT, chat, raw
 
 KEYS = """
 app = { key = "app-secret" }

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.cast import COUNT, THOUGHT, TOOLS, chat
 from tests.support.harness import serving
+from tests.support.scripts import COUNT, THOUGHT, TOOLS, chat
 from tests.support.wires import FUNCTIONS, MESSAGES_TOOLS, Messages, refused
 
 CACHED = {"cache_control": {"type": "ephemeral"}}

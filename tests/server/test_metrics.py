@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.cast import chat
 from tests.support.harness import serving, wait_until
 from tests.support.operating import ENDLESS, frozen, kill, log_line, pids, refusal
+from tests.support.scripts import chat
 
 
 @pytest.fixture(scope="module")

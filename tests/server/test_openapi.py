@@ -3,7 +3,7 @@
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.support.cast import TOOLS, chat
+from tests.support.scripts import TOOLS, chat
 from tests.support.wires import MESSAGES_TOOLS, RESPONSES_TOOLS
 
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.support.cast import CHATML, COUNT, END, OPENED, THOUGHT, TOOLS, TURN, chat, size
 from tests.support.grammar_rig import asking_for, record
 from tests.support.harness import Refused, serving
 from tests.support.puppet import Script, write_puppet
+from tests.support.scripts import CHATML, COUNT, END, OPENED, THOUGHT, TOOLS, TURN, chat, size
 
 MUSING = " hmm well maybe so"
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 3}}\n</tool_call>'

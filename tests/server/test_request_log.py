@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.cast import chat
 from tests.support.operating import log_line
+from tests.support.scripts import chat
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 

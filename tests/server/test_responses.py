@@ -7,9 +7,9 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.support.cast import CHATML, COUNT, END, THOUGHT, TOOLS, TURN, chat, tool
 from tests.support.harness import serving
 from tests.support.puppet import Script, write_puppet
+from tests.support.scripts import CHATML, COUNT, END, THOUGHT, TOOLS, TURN, chat, tool
 from tests.support.wires import FUNCTIONS, RESPONSES_TOOLS, Responses, named_events, refused
 
 ARGUMENTS = '{"city": "Oslo", "days": 3}'

@@ -12,9 +12,9 @@ import openai
 import pytest
 from pydantic import UUID4, BaseModel, Field, SecretStr
 
-from tests.support.cast import OPENED, chat, raw, size
 from tests.support.grammar_rig import Rig, asking_for, record
 from tests.support.harness import Refused
+from tests.support.scripts import OPENED, chat, raw, size
 from workers.errors import RequestError
 from workers.messages import Format, Limits, Tool
 from workers.text import constraint

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cast import END, SAYS, TOOLS, chat, raw
+from tests.support.scripts import END, SAYS, TOOLS, chat, raw
 from tests.support.wires import refused
 
 

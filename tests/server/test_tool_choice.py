@@ -8,10 +8,10 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.cast import TOOLS, chat
 from tests.support.grammar_rig import asking_for, family_of, record
 from tests.support.harness import Refused, serving
 from tests.support.puppet import write_puppet
+from tests.support.scripts import TOOLS, chat
 
 OSLO = ("weather", {"city": "Oslo", "days": 3})
 TRIP = record(city={"type": "string", "maxLength": 6}, days={"enum": [1, 2]}, by={"enum": ["rail", "sea"]})

@@ -7,30 +7,16 @@ import numpy as np
 import pytest
 
 from tests.support.harness import serving, wait_until
+from tests.support.oracle import TOLERANCE, Cold, noise
 from tests.support.random_models import ARCHITECTURES, write_random_model
-from workers.engine.llama import Batch, Context, Model
 
-TOLERANCE = 0.05  # rounding moves these logprobs by under 0.02, and one wrong token in the context by far more
 END_OF_TURN = 256
 FEW_TOKENS = {"97": 9, "98": 9}  # a reply that keeps to two tokens repeats itself, so drafts both hit and miss
 
 
-class Cold:
-    """The oracle: one sequence, decoded from nothing."""
-
-    def __init__(self, path):
-        self.context = Context(Model(str(path)), cache_tokens=1024, sequences=1, batch_tokens=1024, threads=1)
-
-    def logprobs(self, prompt, reply):
-        self.context.forget(0)
-        batch = Batch()
-        batch.add(0, 0, prompt + reply, range(len(prompt) - 1, len(prompt) + len(reply) - 1))
-        logits = self.context.decode(batch).astype(np.float64)
-        return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-
+class Served(Cold):
     def check(self, prompt, reply):
-        expected = self.logprobs(prompt, reply.token_ids)[range(len(reply.token_ids)), reply.token_ids]
-        assert [entry["token_logprobs"] for entry in reply.logprobs] == pytest.approx(expected, abs=TOLERANCE)
+        super().check(prompt, reply.token_ids, [entry["token_logprobs"] for entry in reply.logprobs])
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
@@ -40,17 +26,13 @@ def path(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cold(path):
-    return Cold(path)
+    return Served(path)
 
 
 @pytest.fixture(scope="module")
 def server(path):
     with serving(path, "--cache-tokens", 1024, "--threads", 1) as server:
         yield server
-
-
-def noise(rng, count):
-    return [rng.randrange(256) for _ in range(count)]
 
 
 def completion(prompt, tokens=12, **fields):

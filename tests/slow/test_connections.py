@@ -13,9 +13,9 @@ import psutil
 import pytest
 import requests
 
-from tests.support.cast import COUNT, chat, raw
 from tests.support.harness import LASTWORD, ROOT, clean_environment, free_port, serving, wait_until
 from tests.support.operating import ENDLESS, GUNICORN, Pending, connect, frozen, log_line, pids, refusal, wait_for_load
+from tests.support.scripts import COUNT, chat, raw
 
 BODY = json.dumps(raw("cueraw")).encode()
 KEYS = """

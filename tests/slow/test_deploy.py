@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from app.master import EXIT_MARGIN_SECONDS
 from app.settings import ALL_FIELDS, ServerSettings
-from tests.support.cast import COUNT, chat
 from tests.support.harness import LASTWORD, ROOT, clean_environment, serving, wait_until
+from tests.support.scripts import COUNT, chat
 from workers.pool.handle import _DEADLINE_GRACE_SECONDS
 
 DEPLOY = ROOT / "deploy"

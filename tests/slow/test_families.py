@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.cast import TOOLS
 from tests.support.families import CALLS, MEMBERS, TEXT, THOUGHT
 from tests.support.harness import Server, serving
 from tests.support.puppet import write_puppet
+from tests.support.scripts import TOOLS
 
 ONE_CALL_A_TURN = ("gpt-oss", "llama3")
 

@@ -12,7 +12,6 @@ import psutil
 import pytest
 import requests
 
-from tests.support.cast import COUNT, chat, raw
 from tests.support.harness import LASTWORD, Interrupted, serving, sse_chunks, wait_until
 from tests.support.operating import (
     ENDLESS,
@@ -25,6 +24,7 @@ from tests.support.operating import (
     wait_for_clean_exit,
     wait_for_load,
 )
+from tests.support.scripts import COUNT, chat, raw
 from workers.pool.run_directory import RunDirectory
 
 STREAM = ENDLESS | {"stream": True}

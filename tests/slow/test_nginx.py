@@ -16,8 +16,8 @@ from threading import Event
 
 import pytest
 
-from tests.support.cast import COUNT, chat
 from tests.support.harness import ROOT, Refused, Server, free_port, serving, sse_chunks, wait_until
+from tests.support.scripts import COUNT, chat
 
 KEY = "sk-a-secret-of-the-tests"
 CHAT = "/v1/chat/completions"

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.support.cast import COUNT, chat, raw
 from tests.support.harness import serving, wait_until
 from tests.support.operating import (
     ENDLESS,
@@ -20,6 +19,7 @@ from tests.support.operating import (
     refusal,
     wait_for_load,
 )
+from tests.support.scripts import COUNT, chat, raw
 
 ANSWER = (200, " " + COUNT)
 KEYS = """

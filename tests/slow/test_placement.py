@@ -1,91 +1,93 @@
-"""Pinning, judged by what each worker process sees. NVML is a stand-in, and so is a build's claim to have CUDA."""
+"""Cores, threads and the host's limits, and what NVIDIA's library adds to ggml's view, for which it is a stand-in."""
 
 import math
 import os
-
-import psutil
-import pytest
-
-from tests.support.cast import COUNT, chat
-from tests.support.harness import serving
-from tests.support.operating import failed_start
-from workers.errors import StartupError
-from workers.pool import hardware
-from workers.pool.placement import place
-from workers.settings import ModelSettings, WorkerPlan
-
-UUIDS = ["GPU-aaaa", "GPU-bbbb", "GPU-cccc"]
-NVML = f"""
 from types import SimpleNamespace
 
-UUIDS = {UUIDS}
-NVMLError = OSError
-nvmlInit = nvmlShutdown = lambda: None
-nvmlDeviceGetCount = UUIDS.__len__
-nvmlDeviceGetHandleByIndex = UUIDS.__getitem__
-nvmlDeviceGetHandleByUUID = nvmlDeviceGetUUID = nvmlDeviceGetName = str
-nvmlDeviceGetMemoryInfo = lambda handle: SimpleNamespace(free=(1160 if handle == UUIDS[0] else 1200) << 20)
-"""
-CUDA_BUILD = """
-import sys
+import psutil
+import pynvml
+import pytest
 
-if {"workers.worker", "workers.build_info"} & set(sys.orig_argv):
-    import llama_cpp
-
-    llama_cpp.llama_supports_gpu_offload = lambda: True
-"""
+from tests.support.gpus import Gpus
+from tests.support.harness import serving
+from workers.errors import StartupError
+from workers.llama import devices
+from workers.plan import ModelPlan
+from workers.pool import hardware
+from workers.settings import ModelSettings
+from workers.sizing.__main__ import survey
+from workers.sizing.placement import named_gpus
 
 
 @pytest.fixture
-def with_gpus(tmp_path):
-    (tmp_path / "pynvml.py").write_text(NVML)
-    return {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0,1,2"}
+def nvml(monkeypatch):
+    """Two cards, the second cut into MIG instances."""
+
+    def by_address(address):
+        if address not in ("0000:01:00.0", "0000:02:00.0"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return address[6]
+
+    calls = {"nvmlInit": lambda: None, "nvmlDeviceGetCount": lambda: 2, "nvmlDeviceGetHandleByPciBusId": by_address}
+    calls |= {"nvmlDeviceGetUUID": "GPU-{}bcd".format, "nvmlDeviceGetMigMode": lambda card: [card == "2", 0]}
+    monkeypatch.setattr(hardware, "pynvml", SimpleNamespace(NVMLError=pynvml.NVMLError, **calls))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
-@pytest.fixture
-def with_cuda(with_gpus, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(CUDA_BUILD)
-    return with_gpus
+def listed(monkeypatch, *cards):
+    """What is made of ggml's report of these cards, each a name, a PCI address and ggml's type."""
+
+    def describe(handle, reference):
+        found = reference._obj
+        found.name, found.pci_address, found.type, found.description = *cards[handle], b""
+
+    monkeypatch.setattr(devices, "_count", cards.__len__)
+    monkeypatch.setattr(devices, "_properties", describe)
+    for name in ("_get", "_registry"):
+        monkeypatch.setattr(devices, name, int)
+    monkeypatch.setattr(devices, "_name", lambda handle: cards[handle][0])
+    monkeypatch.setattr(devices, "_type", lambda handle: cards[handle][2])
+    monkeypatch.setattr(devices, "_registry_name", lambda handle: cards[handle][0][:-1])
+    return devices.list_devices()
 
 
-def devices_seen(server):
-    return [psutil.Process(worker["pid"]).environ()["CUDA_VISIBLE_DEVICES"] for worker in server.workers()]
+@pytest.mark.usefixtures("nvml")
+def test_cards_are_named_by_uuid_and_counted_once(monkeypatch):
+    cuda, vulkan = (b"CUDA0", b"0000:01:00.0", 1), (b"Vulkan0", b"0000:01:00.0", 1)
+    amd, integrated = (b"Vulkan1", b"0000:09:00.0", 1), (b"Vulkan2", None, 2)
+    found = listed(monkeypatch, cuda, vulkan, amd, integrated, (b"CPU0", None, 0))
+    assert [(device.id, device.selector) for device in found] == [("GPU-1bcd", "0"), ("Vulkan1", "Vulkan1")]
+    assert named_gpus(ModelSettings(gpus=("GPU-1", "1")), found) == [(found[0],), (found[1],)]
+    assert [device.is_integrated for device in listed(monkeypatch, integrated)] == [True]
 
 
-def test_by_default_each_inherited_gpu_gets_a_replica_sized_to_its_memory(puppet_path, with_cuda):
-    with serving(puppet_path, env=with_cuda | {"CUDA_VISIBLE_DEVICES": "2,GPU-a"}) as server:
-        assert devices_seen(server) == ["GPU-cccc", "GPU-aaaa"]
-        roomy, tight = (worker["cache_tokens"] for worker in server.workers())
-        assert roomy / tight == pytest.approx((0.9 * 1200 - 1024) / (0.9 * 1160 - 1024), rel=0.05)
-        assert server.ask(chat("cuedirect")).content == COUNT
+@pytest.mark.usefixtures("nvml")
+def test_mig_instances_of_one_card_stay_apart(monkeypatch):
+    instances = [(name, b"0000:02:00.0", 1) for name in (b"CUDA0", b"CUDA1")]
+    assert [device.id for device in listed(monkeypatch, *instances)] == ["CUDA0", "CUDA1"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-b, MIG-a")
+    assert [(d.id, d.selector) for d in listed(monkeypatch, *instances)] == [("MIG-b", "MIG-b"), ("MIG-a", "MIG-a")]
 
 
-def test_indices_count_within_the_inherited_gpus(puppet_path, with_cuda):
-    env = with_cuda | {"CUDA_VISIBLE_DEVICES": "1,2"}
-    with serving(puppet_path, "--gpus", "1,GPU-c+0", "--cache-tokens", 4096, env=env) as server:
-        assert devices_seen(server) == ["GPU-cccc", "GPU-cccc,GPU-bbbb"]
-    assert "no GPU GPU-a. Visible GPUs: 0 (GPU-bbbb), 1 (GPU-cccc)." in failed_start("--gpus", "GPU-a", env=env)
+@pytest.mark.usefixtures("nvml")
+def test_a_build_that_cannot_use_the_machines_gpu_says_so(monkeypatch, puppet_path):
+    listed(monkeypatch)
+    assert (
+        "has a GPU, but llama.cpp cannot use it"
+        in survey([ModelPlan("m", str(puppet_path), ModelSettings())]).warnings[0]
+    )
+    with pytest.raises(StartupError, match="A GPU is asked for, and there is one"):
+        survey([ModelPlan("m", str(puppet_path), ModelSettings(gpus=("0",)))])
 
 
-def test_a_cpu_only_build_refuses_a_gpu_that_is_asked_for(puppet_path, with_gpus, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(CUDA_BUILD.replace("True", "False"))
-    assert "built for the CPU only" in failed_start(puppet_path, "--gpus", "0", env=with_gpus)
-
-
-def test_a_cpu_only_build_says_that_it_leaves_a_gpu_unused(caplog):
-    (plan,) = place([WorkerPlan("m", "", ModelSettings())], [hardware.Gpu("GPU-aaaa", "")], lambda: False)
-    assert plan.gpus == ()
-    assert "runs on the CPU, though there is a GPU" in caplog.text
-
-
-def test_every_thread_of_a_cpu_replica_stays_on_its_cores_and_sees_no_gpu(puppet_path, with_cuda):
+def test_every_thread_of_a_cpu_replica_stays_on_its_cores_and_sees_no_gpu(puppet_path, tmp_path):
     first, last = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
-    with serving(puppet_path, "--cpus", f"{last},{first}", "--gpus", "none", env=with_cuda) as server:
-        assert devices_seen(server) == ["", ""]
+    env = Gpus(tmp_path, 100, backend="CUDA").env
+    with serving(puppet_path, "--cpus", f"{last},{first}", "--gpus", "none", env=env) as server:
         for worker, core in zip(server.workers(), (last, first), strict=True):
-            threads = psutil.Process(worker["pid"]).threads()
-            assert {frozenset(os.sched_getaffinity(thread.id)) for thread in threads} == {frozenset([core])}
-            assert worker["threads"] == 1
+            process = psutil.Process(worker["pid"])
+            assert {frozenset(os.sched_getaffinity(thread.id)) for thread in process.threads()} == {frozenset([core])}
+            assert (worker["threads"], process.environ()["CUDA_VISIBLE_DEVICES"]) == (1, "")
 
 
 @pytest.fixture
@@ -95,23 +97,22 @@ def sixteen_cores(monkeypatch):
     monkeypatch.setattr(hardware, "cpu_quota", lambda: math.inf)
 
 
-def placed(gpus=(), **settings):
-    return place([WorkerPlan("m", "", ModelSettings(**settings))], [hardware.Gpu(g, g) for g in gpus], lambda: True)
+@pytest.fixture
+def placed(puppet_path, sixteen_cores):
+    return lambda **settings: (
+        survey([ModelPlan("m", str(puppet_path), ModelSettings(gpus=("none",), **settings))]).plans
+    )
 
 
-@pytest.mark.usefixtures("sixteen_cores")
-def test_replicas_divide_what_they_share(monkeypatch):
+def test_replicas_divide_what_they_share(placed, monkeypatch):
     assert [plan.threads for plan in placed(replicas=3)] == [5, 5, 5]
     assert [plan.threads for plan in placed(replicas=3, cpus=("0-7", "8-9+12"))] == [4, 3, 4]
-    shares = [(*plan.gpus, plan.memory_share) for plan in placed(UUIDS[:2], replicas=3)]
-    assert shares == [("GPU-aaaa", 0.5), ("GPU-bbbb", 1), ("GPU-aaaa", 1)]
     monkeypatch.setattr(hardware, "cpu_quota", lambda: 4.5)
     assert [plan.threads for plan in placed(replicas=2)] == [2, 2]
 
 
-@pytest.mark.usefixtures("sixteen_cores")
 @pytest.mark.parametrize("entry", ["8-16", "3-1", "all", "-1"])
-def test_cores_that_cannot_be_had_are_refused(entry):
+def test_cores_that_cannot_be_had_are_refused(placed, entry):
     with pytest.raises(StartupError, match=f"cpus: {entry} "):
         placed(cpus=(entry,))
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.support.cast import COUNT, chat, raw
 from tests.support.harness import serving, sse_chunks, wait_until
 from tests.support.operating import log_line, peak_mb, pids, refusal, wait_for_load
+from tests.support.scripts import COUNT, chat, raw
 
 MANY = {"n": 128, "logprobs": 20}
 

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.cast import COUNT, chat, raw
 from tests.support.harness import serving
 from tests.support.operating import ENDLESS, Pending, kill, log_line, pids, refusal, wait_for_load
+from tests.support.scripts import COUNT, chat, raw
 
 CONFIG = """
 http_workers = 1

@@ -6,7 +6,6 @@ from contextlib import suppress
 import pytest
 import requests
 
-from tests.support.cast import COUNT, chat, raw
 from tests.support.harness import Interrupted, serving, sse_chunks, wait_until
 from tests.support.operating import (
     ENDLESS,
@@ -21,6 +20,7 @@ from tests.support.operating import (
     wait_for_clean_exit,
     wait_for_load,
 )
+from tests.support.scripts import COUNT, chat, raw
 
 
 def text_of(response):

@@ -9,9 +9,9 @@ import sys
 import gguf
 import pytest
 
-from tests.support.cast import COUNT, chat
 from tests.support.harness import LASTWORD, Server, clean_environment, free_port, serving, wait_until
 from tests.support.operating import GUNICORN, failed_start, pids, wait_for_clean_exit
+from tests.support.scripts import COUNT, chat
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,8 @@ from tests.support.operating import GUNICORN, failed_start, pids, wait_for_clean
         (["--host", "0.0.0.0"], {}, "without a key"),
         (["--host", "0.0.0.0"], {"LASTWORD_API_KEY": " "}, "without a key"),
         (["--context-length", "512", "--cache-tokens", "256"], {}, "cache_tokens must be at least"),
+        (["--cache-tokens", str(10**10)], {}, "does not fit"),
+        (["--host-cache-mb", str(10**9)], {}, "host_cache_mb comes to"),
         (["--chat-template", "absent.jinja"], {}, "no file absent.jinja"),
     ],
 )
@@ -128,6 +130,13 @@ def test_the_doctor_reports_and_refuses_as_a_start_would(puppet_path):
     core = min(os.sched_getaffinity(0))
     sound = doctor("--cpus", f"{core},{core}", "--gpus", "none")
     assert sound.returncode == 0
-    assert sound.stdout.endswith(f"Worker   puppet#1: CPU, threads: 1 on cores [{core}]\nThe settings are sound.\n")
+    assert f"puppet#1 on 1 CPU thread, with a context of 4096 tokens, for 64 at once, on cores [{core}]" in sound.stdout
+    assert sound.stdout.endswith("The settings are sound.\n")
+    assert (
+        "Warning  context_length is 9000, but the model was trained on 4096"
+        in doctor("--context-length", "9000").stdout
+    )
+    huge = doctor("--cache-tokens", str(10**10))
+    assert (huge.returncode, "TiB of host memory" in huge.stderr) == (1, True)
     exposed = doctor("--host", "0.0.0.0")
     assert (exposed.returncode, "without a key" in exposed.stderr, "sound" in exposed.stdout) == (1, True, False)

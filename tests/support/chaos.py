@@ -19,10 +19,10 @@ from pathlib import Path
 
 import requests
 
-from tests.support.cast import CHATML, COUNT, SCRIPTS, THOUGHT, chat, raw
 from tests.support.harness import Interrupted, Refused, serving, wait_until
 from tests.support.operating import loop_text, pids
 from tests.support.puppet import write_puppet
+from tests.support.scripts import CHATML, COUNT, SCRIPTS, THOUGHT, chat, raw
 
 KINDS = ("http", "worker", "supervisor")
 OPTIONS = ("--replicas", 2, "--http-workers", 2, "--threads", 1, "--log-level", "warning")

@@ -10,11 +10,11 @@ from tests.support.harness import Reply
 from tests.support.parsing import ENDS, real, tokens_of
 from tests.support.peers import real_template
 from tests.support.puppet import Family
-from workers.engine.llama import Model
 from workers.engine.sequence import Sequence
 from workers.intake.generation import Preparer
 from workers.intake.intake import JobState
 from workers.intake.prompts import PromptEncoder
+from workers.llama.model import Model
 from workers.messages import Chat, Generate, Job, Kind, Limits, Message, Sampling
 from workers.settings import ModelSettings
 from workers.text.dialects import TELLTALE
@@ -102,9 +102,8 @@ class Rig:
     def walk(self, request, seed, script=""):
         """One reply, which follows `script` for as long as it may and is random otherwise."""
         request.choices_begun = 0
-        request.task = Generate(request.task.prompts, sampling=Sampling(seed=seed))
+        request.sampling = Sampling(seed=seed)
         sequence, pieces = Sequence(request), self.vocabulary.table.pieces
-        sequence.take_forced_tokens()
         while not sequence.is_done:
             logits = self._leaning.copy()
             said = b"".join(pieces[token] for token in sequence.tokens[sequence.prompt_length :])

@@ -14,8 +14,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.support.cast import CHATML, LOOP, raw
 from tests.support.harness import LASTWORD, ROOT, Refused, clean_environment, free_port, processes_of, wait_until
+from tests.support.scripts import CHATML, LOOP, raw
 
 GUNICORN = [str(Path(LASTWORD).with_name("gunicorn")), "-c", "deploy/gunicorn.conf.py", "wsgi:app"]
 ENDLESS = raw("cueloop", max_tokens=4000, n=64)  # minutes of work for a worker with one place

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
-from tests.support.cast import CHATML, CONTROL
+from tests.support.scripts import CHATML, CONTROL
 
-ARCHITECTURES = ("llama", "gemma3", "mamba", "lfm2", "qwen35")  # plain, sliding-window, recurrent, and two hybrids
+# Plain attention, a sliding window, recurrent, two hybrids, a hybrid with a window, and a cache for each sequence.
+ARCHITECTURES = ("llama", "gemma3", "mamba", "lfm2", "qwen35", "lfm2_window", "deepseek4")
 WINDOW = 16
 _STATE, _KERNEL = 16, 4
+_Q8 = gguf.GGMLQuantizationType.Q8_0
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,16 @@ class Shape:
     vocabulary: int = 260
     context: int = 1024
     quantized: bool = False
+    experts: int = 0
+    window: int = WINDOW
 
     @property
     def head_width(self):
         return self.width // self.heads
 
 
-def write_random_model(path, architecture, shape=Shape(), seed=0):
+def write_random_model(path, kind, shape=Shape(), seed=0):
+    architecture = kind.partition("_")[0]
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.width)
@@ -42,7 +47,9 @@ def write_random_model(path, architecture, shape=Shape(), seed=0):
     final_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
     tensors = {"token_embd.weight": (shape.vocabulary, shape.width), f"{final_norm}.weight": (shape.width,)}
     tensors["output.weight"] = tensors["token_embd.weight"]
-    for index, layer in enumerate(globals()[f"_{architecture}"](writer, shape)):
+    if architecture == "deepseek4":
+        tensors |= {f"output_hc_{name}.weight": size for name, size in _hyper_connection(shape, 4, 1).items()}
+    for index, layer in enumerate(globals()[f"_{kind}"](writer, shape)):
         for name, size in ({"attn_norm": (shape.width,)} | layer).items():
             tensors[f"blk.{index}.{name}" + ("" if "." in name or name in ("ssm_a", "ssm_d") else ".weight")] = size
     random = np.random.default_rng(seed)
@@ -55,8 +62,7 @@ def write_random_model(path, architecture, shape=Shape(), seed=0):
         elif name == "output.weight":
             values *= 3
         if shape.quantized and len(size) == 2:
-            kind = gguf.GGMLQuantizationType.Q8_0
-            writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+            writer.add_tensor(name, gguf.quantize(values, _Q8), raw_dtype=_Q8)
         else:
             writer.add_tensor(name, values)
     writer.write_header_to_file()
@@ -96,14 +102,23 @@ def _feed_forward(shape, *norms):
     return {"ffn_gate": up, "ffn_up": up, "ffn_down": up[::-1]} | dict.fromkeys(norms, (shape.width,))
 
 
+def _experts(writer, shape, count):
+    writer.add_expert_count(count)
+    writer.add_expert_used_count(count)  # all of them, so that rounding cannot flip a choice
+    experts = {f"{name}_exps": (count, *size) for name, size in _feed_forward(shape).items()}
+    return experts | {"ffn_gate_inp": (count, shape.width), "ffn_norm": (shape.width,)}
+
+
 def _llama(writer, shape):
     writer.add_head_count_kv(shape.kv_heads)
-    return [_attention(shape, normed=False) | _feed_forward(shape, "ffn_norm")] * shape.layers
+    feed_forward = _experts(writer, shape, shape.experts) if shape.experts else _feed_forward(shape, "ffn_norm")
+    return [_attention(shape, normed=False) | feed_forward] * shape.layers
 
 
 def _gemma3(writer, shape):
+    writer.add_sliding_window_pattern(2)
     writer.add_head_count_kv(shape.kv_heads)
-    writer.add_sliding_window(WINDOW)
+    writer.add_sliding_window(shape.window)
     return [_attention(shape) | _feed_forward(shape, "ffn_norm", "post_attention_norm", "post_ffw_norm")] * shape.layers
 
 
@@ -131,6 +146,11 @@ def _lfm2(writer, shape):
     return [(_attention(shape) if each else convolution) | _feed_forward(shape, "ffn_norm") for each in attends]
 
 
+def _lfm2_window(writer, shape):
+    writer.add_sliding_window(shape.window)
+    return _lfm2(writer, shape)
+
+
 def _qwen35(writer, shape):
     heads, width = 2, shape.width
     inner = heads * _STATE
@@ -143,3 +163,52 @@ def _qwen35(writer, shape):
     delta |= {"ssm_norm": (_STATE,), "ssm_out": (width, inner)}
     mixers = (_attention(shape, queries=2) if index % 4 == 3 else delta for index in range(shape.layers))
     return [mixer | _feed_forward(shape, "post_attention_norm") for mixer in mixers]
+
+
+def _hyper_connection(shape, mixes, scales):
+    return {"fn": (mixes, 4 * shape.width), "base": (mixes,), "scale": (scales,)}
+
+
+def _compressor(prefix, shape, ratio, width):
+    kept = width * (2 if ratio == 4 else 1)
+    sizes = {"kv": (kept, shape.width), "gate": (kept, shape.width), "ape": (ratio, kept), "norm": (width,)}
+    return {f"{prefix}_compressor_{name}": size for name, size in sizes.items()}
+
+
+def _deepseek4(writer, shape):
+    width, head, rank, indexer = shape.width, 64, 32, 128
+    ratios = [(128, 4, 0)[index % 3] for index in range(shape.layers)]
+    counts = {"attention.head_count_kv": 1, "attention.key_length": head, "attention.value_length": head}
+    counts |= {"attention.q_lora_rank": rank, "attention.sliding_window": shape.window, "rope.dimension_count": 32}
+    counts |= {
+        "attention.indexer.head_count": 2,
+        "attention.indexer.key_length": indexer,
+        "attention.indexer.top_k": 4096,
+    }
+    counts |= {"attention.output_group_count": 1, "attention.output_lora_rank": rank, "hash_layer_count": 0}
+    counts |= {"expert_feed_forward_length": shape.hidden, "expert_shared_count": 1, "expert_gating_func": 4}
+    counts |= {"hyper_connection.count": 4, "hyper_connection.sinkhorn_iterations": 2}
+    for key, count in counts.items():
+        writer.add_uint32(f"deepseek4.{key}", count)
+    amounts = {"expert_weights_scale": 1, "swiglu_clamp_exp": 10, "hyper_connection.epsilon": 1e-6}
+    for key, amount in (amounts | {"attention.compress_rope_freq_base": 10_000}).items():
+        writer.add_float32(f"deepseek4.{key}", amount)
+    writer.add_bool("deepseek4.expert_weights_norm", True)
+    writer.add_array("deepseek4.attention.compress_ratios", ratios)
+    layer = {
+        "attn_sinks": (shape.heads,),
+        "attn_q_a": (rank, width),
+        "attn_q_a_norm": (rank,),
+        "attn_kv": (head, width),
+    }
+    layer |= {"attn_q_b": (shape.heads * head, rank), "attn_kv_a_norm": (head,), "attn_output_b": (width, rank)}
+    layer |= {"attn_output_a": (rank, shape.heads * head), "exp_probs_b.bias": (2,)} | _experts(writer, shape, 2)
+    layer |= {f"{name}_shexp": size for name, size in _feed_forward(shape).items()}
+    for part in ("attn", "ffn"):
+        layer |= {f"hc_{part}_{name}": size for name, size in _hyper_connection(shape, 24, 3).items()}
+    indexing = {"indexer.proj.weight": (2, width), "indexer.attn_q_b.weight": (2 * indexer, rank)}
+    indexing |= _compressor("indexer", shape, 4, indexer)
+    return [
+        layer | (_compressor("attn", shape, ratio, head) if ratio else {}) | (indexing if ratio == 4 else {})
+        for ratio in ratios
+    ]

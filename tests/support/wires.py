@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from tests.support.cast import TOOLS
 from tests.support.harness import Refused, Reply, Server
+from tests.support.scripts import TOOLS
 
 FUNCTIONS = [tool["function"] for tool in TOOLS]
 RESPONSES_TOOLS = [{"type": "function", **function} for function in FUNCTIONS]

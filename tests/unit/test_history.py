@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.cast import COUNT, NO_THOUGHT, THOUGHT, TURN, chat
 from tests.support.harness import Refused
 from tests.support.parsing import real, shown, template_of
+from tests.support.scripts import COUNT, NO_THOUGHT, THOUGHT, TURN, chat
 from workers.messages import Chat, Message, Tool, ToolCall
 from workers.text.parser import Phase
 

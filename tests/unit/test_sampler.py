@@ -5,11 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.engine.sampler import Sampler, largest, logprob, pick_together
 from workers.errors import RequestError
 from workers.messages import Sampling
+from workers.sampling.adjustments import Bias, penalized_ids
+from workers.sampling.sampler import Sampler, largest, logprob, pick_together
 
 DRAWS = 400
+
+
+def sampler_of(sampling, choice=0, prompt=()):
+    return Sampler(sampling, choice, Bias(sampling), penalized_ids(sampling, prompt))
 
 
 def logits_of(size, seed, spread=3):
@@ -40,7 +45,7 @@ def distribution(logits, sampling):
     ),
 )
 def test_evenly_spaced_draws_give_each_token_its_share(size, seed, sampling):
-    logits, sampler, counts = logits_of(size, seed), Sampler(sampling, 0, []), np.zeros(size)
+    logits, sampler, counts = logits_of(size, seed), sampler_of(sampling), np.zeros(size)
     for draw in (np.arange(DRAWS) + 0.5) / DRAWS:
         sampler.draw = float(draw)
         counts[sampler.pick(logits.copy())] += 1
@@ -57,7 +62,7 @@ def test_largest_finds_what_a_full_sort_finds(size, count, seed):
 
 @pytest.mark.parametrize("size", [300, 50_021])
 def test_rows_picked_together_get_what_each_would_get_alone(size):
-    samplers = [Sampler(Sampling(temperature=2, top_k=40, top_p=0.9, seed=seed), 0, []) for seed in range(9)]
+    samplers = [sampler_of(Sampling(temperature=2, top_k=40, top_p=0.9, seed=seed)) for seed in range(9)]
     rows = np.stack([logits_of(size, seed) for seed in range(9)])
     alone = [sampler.pick(row.copy()) for sampler, row in zip(samplers, rows, strict=True)]
     rows[4, 7], alone[4] = np.nan, -1
@@ -66,7 +71,7 @@ def test_rows_picked_together_get_what_each_would_get_alone(size):
 
 @pytest.mark.parametrize("size", [300, 50_021])
 def test_tokens_with_equal_scores_get_equal_shares(size):
-    samplers, rows = [Sampler(Sampling(top_k=8), 0, []) for _ in range(DRAWS)], np.full((DRAWS, size), -99, np.float32)
+    samplers, rows = [sampler_of(Sampling(top_k=8)) for _ in range(DRAWS)], np.full((DRAWS, size), -99, np.float32)
     rows[:, [3, 150, 151, 299]], rows[:, [0, 77]] = 0, np.log(2)
     for place, sampler in enumerate(samplers):
         sampler.draw = (place + 0.5) / DRAWS
@@ -74,7 +79,7 @@ def test_tokens_with_equal_scores_get_equal_shares(size):
 
 
 def greedy(logits, prompt=(), generated=(), banned=(), allowed=None, **fields):
-    sampler = Sampler(Sampling(temperature=0, **fields), 0, prompt)
+    sampler = sampler_of(Sampling(temperature=0, **fields), 0, prompt)
     for token in generated:
         sampler.record(token)
     return sampler.pick(np.array(logits, np.float32), banned, allowed and np.array(allowed))
@@ -99,9 +104,26 @@ def test_bias_bans_and_grammar():
     assert greedy([3, 2, 0], banned=[2], allowed=[2]) == 2
 
 
+@given(
+    st.lists(st.integers(0, 499), max_size=60), st.lists(st.integers(0, 499), max_size=300), st.sampled_from([3, 400])
+)
+def test_adjustments_follow_their_formulas_however_many_tokens_they_touch(prompt, generated, biased):
+    bias = {token * 7 % 500: token % 5 - 2.0 for token in range(60, 60 + biased)}
+    sampling = Sampling(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=1.5, logit_bias=bias)
+    sampler, logits, counts = sampler_of(sampling, 0, prompt), logits_of(512, 0), Counter(generated)
+    expected = [logit + bias.get(token, 0) for token, logit in enumerate(logits)]
+    for token in {*prompt, *generated}:
+        expected[token] *= 1.5 if expected[token] < 0 else 1 / 1.5
+        expected[token] -= 0.5 * (token in counts) + 0.25 * counts[token]
+    for token in generated:
+        sampler.record(token)
+    sampler.adjust(logits, ())
+    assert logits == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_seed_fixes_each_choice_its_own_draws():
     def tokens(seed, choice):
-        sampler, picked = Sampler(Sampling(seed=seed), choice, []), []
+        sampler, picked = sampler_of(Sampling(seed=seed), choice), []
         for _ in range(12):
             picked.append(sampler.pick(np.zeros(1000, np.float32)))
             sampler.record(picked[-1])

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from app.keys import Keyring
-from app.launch import plan_workers
+from app.launch import survey
 from app.settings import ALL_FIELDS, load_settings
 from app.settings_page import refresh
 from tests.support.harness import ROOT
@@ -85,7 +85,7 @@ def test_a_file_saved_on_windows_is_read(load):
 )
 def test_a_fault_in_the_file_is_named(load, config, says):
     with pytest.raises(StartupError, match=says):
-        plan_workers(load(config))
+        survey(load(config))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.support.harness import Refused, serving
 from tests.support.peers import real_vocabulary
 from tests.support.random_models import Shape, write_random_model
-from workers.engine.llama import Model
+from workers.llama.model import Model
 from workers.text.vocabulary import STACK_BYTES, TooLong, Vocabulary
 
 MARKERS = {

@@ -2,34 +2,35 @@
 
 from collections.abc import Hashable
 
-from workers.engine.cache import Slot
-from workers.engine.drafts import Drafter
-from workers.engine.sampler import Floats, Sampler, logprob, pick_together
+from workers.drafting.lookup import Drafter
 from workers.intake.generation import Request
+from workers.memory.slot import Slot
 from workers.messages import Delta, Kind, Logprob, Part
 from workers.policy import Policy
+from workers.sampling.adjustments import Floats, Ids
+from workers.sampling.sampler import Sampler, logprob, pick_together
 from workers.text.parser import Parser
+
+_FORCED_TOKENS_AT_ONCE = 64
 
 
 class Sequence:
-    slot: Slot  # while it is running
-
     def __init__(self, request: Request) -> None:
         """Begin the request's next choice."""
-        self.request, self.state = request, request.state
+        self.request, self.job = request, request.state.job
         self.choice = request.choices_begun
         request.choices_begun += 1
         task = request.task
         prompt = request.prompts[self.choice // task.n]
         self.tokens = list(prompt.tokens)
         self.prompt_length = len(prompt.tokens)
+        self.slot = Slot(request.scope, prompt.spans, self.prompt_length, prompt.settled_length)
+        self._allowed: Ids | None = None  # by the grammar, for the next token
         self._constraint = prompt.constraint.copy() if prompt.constraint else None
         room = request.context_length - self.prompt_length
         self.policy = Policy(request.limits, room, prompt.lexicon, Parser(prompt.expectation), self._constraint)
-        self.sampler = Sampler(task.sampling, self.choice % task.n, prompt.tokens, request.table.suppressed)
-        self.is_seeded = task.sampling.seed is not None
+        self.sampler = Sampler(request.sampling, self.choice % task.n, request.bias, prompt.penalized_ids)
         self.drafter: Drafter | None = None
-        self.checkpoints: set[int] = set()  # lengths at which a step must end, for the cache to keep the state
         self.promised_tokens = 0  # how much of its prompt another sequence is computing
         self.sent_tokens = 0
         self.sent_at = 0.0
@@ -37,6 +38,8 @@ class Sequence:
         self._echo = [Part(Kind.TEXT, prompt.echo)] if prompt.echo else []
         self._logprobs: list[Logprob] = []
         self._cached_tokens = self._prompt_tokens_held = 0
+        self._admitted_at: float | None = None
+        self._preempted_at = self._preempted_seconds = self._prefill_seconds = 0.0
         # Tokens up to here need no logits: all of the prompt, unless its logprobs are wanted.
         self.scored_length = self.prompt_length
         if task.echo and task.logprobs is not None:
@@ -55,17 +58,45 @@ class Sequence:
     @property
     def pending(self) -> int:
         """How many of its tokens the model has not seen."""
-        return len(self.tokens) - len(self.slot.tokens)
+        return len(self.tokens) - self.slot.length
 
     @property
     def reusable_length(self) -> int:
         """How much may come from the cache. The rest must be decoded, for its logits."""
-        if self.is_scoring or self.is_seeded:
-            return self.scored_length - 1
-        return len(self.tokens) - 1
+        return (self.scored_length if self.is_scoring else self.slot.spans.cells) - 1
+
+    @property
+    def has_read_prompt(self) -> bool:
+        """But for its last token, which gives the reply's first."""
+        return self.slot.length >= self.prompt_length - 1
+
+    @property
+    def is_forcing(self) -> bool:
+        """Forced tokens need no step of their own, unless their logprobs are wanted: then they go as sure drafts."""
+        return bool(self.policy.forced) and self._alternatives is None and not self.policy.ending
+
+    @property
+    def was_preempted(self) -> bool:
+        return self._admitted_at is not None
+
+    @property
+    def beyond_spans(self) -> list[int]:
+        return self.tokens[self.slot.spans.cells :]
+
+    def note_admission(self, now: float) -> None:
+        if self._admitted_at is None:
+            self._admitted_at = now
+        else:
+            self._preempted_seconds += max(0.0, now - self._preempted_at)
+        self.note_prompt_progress(from_cache=True)
+
+    def note_preemption(self, now: float) -> None:
+        """Its slot now belongs to the cache, and it will resume like a prompt that holds its reply so far."""
+        slot, self._preempted_at = self.slot, now
+        self.slot = Slot(slot.scope, slot.spans.followed_by(self.beyond_spans), slot.prompt_length, slot.settled_length)
 
     def note_prompt_progress(self, from_cache: bool) -> None:
-        held = min(len(self.slot.tokens), self.prompt_length)
+        held = min(self.slot.length, self.prompt_length)
         if held > self._prompt_tokens_held:
             self._cached_tokens += (held - self._prompt_tokens_held) * from_cache
             self._prompt_tokens_held = held
@@ -82,14 +113,25 @@ class Sequence:
         is_plain = self._alternatives is None and not (policy.forced or policy.grammar_applies or policy.ending)
         return self.sampler.group if is_plain else None
 
+    def fill_mask(self) -> None:
+        policy = self.policy
+        if (
+            self._constraint
+            and self._allowed is None
+            and policy.grammar_applies
+            and not (policy.forced or policy.ending)
+        ):
+            self._allowed = self._constraint.allowed()
+
     def advance(self, logits: Floats) -> None:
         """`logits` follow the last token."""
         policy = self.policy
         if policy.forced:
             token = policy.forced[0]
         else:
-            allowed = self._constraint.allowed() if self._constraint and policy.grammar_applies else None
-            token = self.sampler.pick(logits if self._alternatives is None else logits.copy(), policy.banned, allowed)
+            self.fill_mask()
+            scores = logits if self._alternatives is None else logits.copy()
+            token = self.sampler.pick(scores, policy.banned, self._allowed)
         if self._alternatives is not None:
             self._record_logprob(logits, token)
         self.append(token)
@@ -97,12 +139,12 @@ class Sequence:
     def append(self, token: int) -> None:
         self._accept(token)
         if self.policy.forced:
-            self.take_forced_tokens()
+            self.take_forced_tokens(_FORCED_TOKENS_AT_ONCE)
 
-    def take_forced_tokens(self) -> None:
-        """They need no step of their own, unless their logprobs are wanted: then they are fed as sure drafts."""
-        while self.policy.forced and not self.policy.ending and self._alternatives is None:
+    def take_forced_tokens(self, most: int) -> None:
+        while most and self.is_forcing:
             self._accept(self.policy.forced[0])
+            most -= 1
 
     def expire(self) -> None:
         if not self.is_done:
@@ -111,9 +153,11 @@ class Sequence:
 
     def take_delta(self, now: float) -> Delta:
         policy = self.policy
+        if not self.sent_at and self._admitted_at is not None:
+            self._prefill_seconds = now - self._admitted_at - self._preempted_seconds
         token_ids = self.tokens[self.prompt_length + self.sent_tokens :]
         delta = Delta(
-            self.state.job.id,
+            self.job.id,
             self.choice,
             self._echo + policy.take_parts(),
             token_ids,
@@ -121,11 +165,14 @@ class Sequence:
             policy.reasoning_tokens,
             self._cached_tokens,
             policy.ending,
+            self._prefill_seconds,
+            self._preempted_seconds,
         )
         self._echo, self._logprobs, self.sent_tokens, self.sent_at = [], [], policy.tokens, now
         return delta
 
     def _accept(self, token: int) -> None:
+        self._allowed = None
         self.tokens.append(token)
         self.sampler.record(token)
         self.policy.accept(token)

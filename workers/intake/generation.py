@@ -2,12 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from workers.errors import RequestError
 from workers.intake.intake import JobState
 from workers.intake.prompts import PromptEncoder, too_long
-from workers.messages import Chat, Generate, Limits, Prompt
+from workers.memory.spans import Spans, text_span
+from workers.messages import Chat, Generate, Limits, Prompt, Sampling
 from workers.policy import Lexicon
+from workers.sampling.adjustments import Bias, Ids, penalized_ids
 from workers.settings import ModelSettings
 from workers.text.constraint import Constraint, GrammarCompiler
 from workers.text.dialects import CHANNEL_REASONING
@@ -24,6 +27,9 @@ class PreparedPrompt:
     """What all choices of one prompt start from."""
 
     tokens: list[int]
+    spans: Spans
+    settled_length: int  # to the end of its last finished turn, which a conversation's next prompt will repeat
+    penalized_ids: Ids
     expectation: Expectation
     lexicon: Lexicon
     constraint: Constraint | None
@@ -35,6 +41,8 @@ class Request:
     state: JobState
     task: Generate
     limits: Limits  # the task's, with the model's defaults filled in
+    sampling: Sampling
+    bias: Bias
     prompts: list[PreparedPrompt]
     table: TokenTable
     context_length: int
@@ -50,6 +58,9 @@ class Request:
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.task.n
+
+    def is_wanted(self, now: float) -> bool:
+        return not self.state.closed and now <= self.deadline
 
 
 class Preparer:
@@ -95,6 +106,8 @@ class Preparer:
             state,
             task,
             limits,
+            task.sampling,
+            Bias(task.sampling, vocabulary.table.suppressed),
             prompts=[self._prepare_prompt(task, prompt, lambda: state.closed) for prompt in task.prompts],
             table=vocabulary.table,
             context_length=self._context_length,
@@ -113,6 +126,11 @@ class Preparer:
             raise RequestError(f"{param}: the prompt is empty, and this model needs a token to start from.", param)
         if len(tokens) + (task.limits.max_tokens != 0) > self._context_length:
             raise too_long(param, len(tokens), self._context_length)
+        ends = self._chat.end_tokens
+        settled = next((end for end in range(len(tokens) - 1, 1, -1) if tokens[end - 1] in ends), len(tokens) - 1)
+        prepared = partial(
+            PreparedPrompt, tokens, Spans([text_span(tokens)]), settled, penalized_ids(task.sampling, tokens)
+        )
 
         if not isinstance(prompt, Chat):
             lexicon = self._raw if task.skip_special_tokens else self._raw_with_special
@@ -124,7 +142,7 @@ class Preparer:
                 if isinstance(prompt, str)
                 else b"".join(lexicon.pieces[t] for t in tokens).decode(errors="replace")
             )
-            return PreparedPrompt(tokens, Expectation(), lexicon, constraint, echo if task.echo else "")
+            return prepared(Expectation(), lexicon, constraint, echo if task.echo else "")
 
         dialect = self._prompts.dialect
         tools = tuple(t for t in prompt.tools if prompt.tool_choice != "none" and prompt.named_tool in (None, t.name))
@@ -144,4 +162,4 @@ class Preparer:
             skips_space=self._prompts.vocabulary.adds_space and encoded.phase is Phase.OPENING and not task.format,
         )
         constraint = self._grammars.compile(demand, dialect, encoded.prefill, is_closed) if enforced else None
-        return PreparedPrompt(tokens, expectation, self._chat, constraint, "")
+        return prepared(expectation, self._chat, constraint, "")

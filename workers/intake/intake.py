@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from typing import Generic, Protocol, TypeVar
 
 from workers.errors import RequestError, interrupted, shutting_down, unavailable
+from workers.fairness import claim
 from workers.messages import (
     Cancel,
     Command,
@@ -36,10 +37,13 @@ _PREPARING_THREADS, _MOST_THREADS_FOR_A_CALLER = 32, 4  # so that one caller's s
 
 @dataclass(eq=False)
 class JobState:
+    """A job, from its arrival at this worker to its last event."""
+
     job: Job
     outbox: Outbox
     bounds: QueueBounds = _NO_QUEUE
     prompt_tokens: int = 0
+    prepare_seconds: float = 0.0
     has_preparer: bool = False
     started: bool = False
     closed: bool = False  # the engine drops all work on a closed state at its next step
@@ -116,7 +120,7 @@ class Intake(Generic[W]):
                     return False
                 self._leave_queue(state)
                 state.started = True
-            self.send(state, Started(state.job.id, state.prompt_tokens, prompt_token_ids))
+            self.send(state, Started(state.job.id, state.prompt_tokens, prompt_token_ids, state.prepare_seconds))
         return not state.closed
 
     def send(self, state: JobState, event: Event) -> None:
@@ -152,13 +156,13 @@ class Intake(Generic[W]):
         for other in self._waiting.values():
             if other is not state:
                 queued[other.job.caller].append(other)
-        own = (-state.job.priority, len(queued.pop(state.job.caller, ())) + 1)
-        claims = (((-jobs[-1].job.priority, len(jobs)), jobs[-1]) for jobs in queued.values())
-        weakest, victim = max(claims, key=lambda claim: claim[0], default=(own, state))
-        if weakest > own:
+        own = claim(state.job, len(queued.pop(state.job.caller, ())))
+        claims = ((claim(states[-1].job, len(states) - 1), states[-1]) for states in queued.values())
+        weakest, victim = min(claims, key=lambda pair: pair[0], default=(own, state))
+        if weakest < own:
             self._close(victim)
             victim.outbox.put([Failed(victim.job.id, _queue_full())])
-        return weakest > own
+        return weakest < own
 
     def _prepare_jobs_of(self, caller: str) -> None:
         while True:
@@ -177,7 +181,9 @@ class Intake(Generic[W]):
                 state.outbox.put([self._look_up(job.id, job.task)])
                 self.close(state)
                 return
+            began = time.monotonic()
             work = self._prepare(state)
+            state.prepare_seconds = time.monotonic() - began
             with self._lock:
                 if state.closed:
                     return

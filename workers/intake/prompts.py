@@ -1,17 +1,13 @@
 """Turn what a caller sent into a model's tokens, and back."""
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from jinja2 import TemplateError
 
-from workers.engine.llama import Model
 from workers.errors import RequestError, StartupError
+from workers.llama.model import Model
 from workers.messages import Chat, Detokenize, Prompt, Tokenize, Tokens
-from workers.pool.hardware import schedule_this_thread
 from workers.settings import ModelSettings
 from workers.text.derive import find_dialect
 from workers.text.jinja import Program
@@ -21,7 +17,6 @@ from workers.text.vocabulary import TooLong, Vocabulary
 from workers.text.watch import IsClosed, never
 
 _MOST_TOKENS_LOOKED_UP = 1 << 20
-_BULK_CHARS = 16_000
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ class PromptEncoder:
             raise StartupError(f"The chat template does not compile ({error}). Give one with chat_template.") from None
         sources, ends = source + tool_source, list(map(table.text, table.end))
         self.dialect = find_dialect(program.sample, sources, table.special, ends, settings.dialect, settings.reasoning)
-        self.vocabulary = Vocabulary(table, _yielding(model.tokenize), sources + self.dialect.markup)
+        self.vocabulary = Vocabulary(table, model.tokenize, sources + self.dialect.markup)
         self._template = ChatTemplate(program, self.dialect, self.vocabulary) if source else None
         effort = {"reasoning_effort": settings.reasoning_effort} if settings.reasoning_effort else {}
         self._defaults = effort | (settings.chat_template_kwargs or {})
@@ -83,12 +78,6 @@ class PromptEncoder:
         tokens = self.vocabulary.encode(text, 4 * most_tokens)
         prefix = list(self.vocabulary.table.prefix)
         return prefix + tokens if add_special_tokens and tokens[: len(prefix)] != prefix else tokens
-
-
-def _yielding(tokenize: Callable[[str], list[int]]) -> Callable[[str], list[int]]:
-    """Long texts take turns on one thread of low priority, which leaves the engine its cores."""
-    bulk = ThreadPoolExecutor(1, "bulk", schedule_this_thread, (os.SCHED_IDLE,))
-    return lambda text: tokenize(text) if len(text) < _BULK_CHARS else bulk.submit(tokenize, text).result()
 
 
 def too_long(param: str, count: int | str, context_length: int) -> RequestError:

@@ -1,25 +1,16 @@
-"""What this process may use of the machine: cores, memory and GPUs."""
+"""What this process may use of the machine: cores and memory, and what NVIDIA's driver says of its cards."""
 
 import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pynvml
 
-from workers.errors import StartupError
-
 _CGROUPS = Path("/sys/fs/cgroup")
 _HELD_MEMORY = ("anon", "file_mapped", "total_rss", "total_mapped_file")  # as versions 2 and 1 name it
-
-
-@dataclass(frozen=True)
-class Gpu:
-    uuid: str
-    name: str
 
 
 def _cgroups(root: Path, version_1_controller: str) -> list[Path]:
@@ -74,44 +65,20 @@ def free_host_bytes(root: Path = _CGROUPS) -> int:
     return int(free)
 
 
-@contextmanager
-def _nvml(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except pynvml.NVMLError as error:
-        raise StartupError(f"NVIDIA's driver says: {error}. {failure}") from None
-
-
-def visible_gpus() -> list[Gpu]:
-    """NVIDIA GPUs, in the order of any CUDA_VISIBLE_DEVICES, whose indices are read as nvidia-smi shows them."""
-    try:
+def has_nvidia_gpu() -> bool:
+    with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    with _nvml("The GPUs cannot be listed; check them with nvidia-smi."):
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        present = [Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)) for handle in handles]
-        pynvml.nvmlShutdown()
-    if (inherited := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return present
-    visible = []
-    for entry in map(str.strip, inherited.split(",")):
-        gpu = Gpu(entry, "MIG instance") if entry.startswith("MIG-") else find_gpu(entry, present)
-        if gpu is None:  # CUDA too stops at the first entry that it cannot use
-            break
-        visible.append(gpu)
-    return visible
+        return bool(pynvml.nvmlDeviceGetCount()) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    return False
 
 
-def find_gpu(name: str, gpus: list[Gpu]) -> Gpu | None:
-    """By index, or by a UUID or the start of one."""
-    if name.isdecimal():
-        return gpus[int(name)] if int(name) < len(gpus) else None
-    matches = [gpu for gpu in gpus if name and gpu.uuid.startswith(name)]
-    return matches[0] if len(matches) == 1 else None
-
-
-def free_gpu_bytes(uuids: Iterable[str]) -> int:
-    with _nvml("The GPU's free memory is unknown, so set cache_tokens."):
+def nvidia_uuid(pci_address: str) -> str:
+    """Empty for another maker's card, and for one that is cut into MIG instances, which share its address."""
+    with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        return sum(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).free for uuid in uuids)
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(pci_address)
+        with suppress(pynvml.NVMLError):  # most cards have no such mode
+            if pynvml.nvmlDeviceGetMigMode(handle)[0]:
+                return ""
+        return str(pynvml.nvmlDeviceGetUUID(handle))
+    return ""

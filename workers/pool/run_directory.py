@@ -14,7 +14,7 @@ from typing import Any
 
 from workers.errors import StartupError
 from workers.messages import Ready
-from workers.settings import WorkerPlan
+from workers.plan import WorkerPlan
 
 _LONGEST_SOCKET_PATH = 107
 SUPERVISOR = "supervisor"  # in place of a replica's index, for its heartbeat

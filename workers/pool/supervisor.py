@@ -75,7 +75,7 @@ class Replica:
             self._directory.report_failure(self._index, None)
         plan = self.plan
         # These must be set before llama.cpp is loaded. NumPy's own threads would only compete with its.
-        env = {"CUDA_VISIBLE_DEVICES": ",".join(plan.gpus), "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
+        env = plan.visibility | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
         # A thread that spins for long at a barrier keeps a core from the very thread that it waits for.
         env["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "60000")
         arguments = self._directory.path, self._index, previous.restarts + 1 if previous else 0

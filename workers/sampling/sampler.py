@@ -2,17 +2,14 @@
 
 import math
 import random
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workers.errors import interrupted
 from workers.messages import Logprob, Sampling
+from workers.sampling.adjustments import Bias, Floats, Ids, Penalties
 
-Floats = NDArray[np.float32]
-Ids = NDArray[np.intp]
 _BLOCK = 256
 _FOLDS = 32
 _SMALL = 2048  # below this, a pass over everything costs less than the calls that would avoid it
@@ -59,7 +56,7 @@ def logprob(logits: Floats, token: int, alternatives: int, pieces: Sequence[byte
 class Sampler:
     """One choice's settings and random draws. The order is bias, penalties, temperature, top_k, top_p, min_p."""
 
-    def __init__(self, sampling: Sampling, choice: int, prompt: Sequence[int], suppressed: Sequence[int] = ()) -> None:
+    def __init__(self, sampling: Sampling, choice: int, bias: Bias, prompt_ids: Ids) -> None:
         self.settings = sampling
         self.is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1 or sampling.top_p == 0
         # Samplers of one group can pick together.
@@ -67,20 +64,14 @@ class Sampler:
         self.group = filters if sampling.top_k and not self.is_greedy else None
         self._random = random.Random(None if sampling.seed is None else f"{sampling.seed} {choice}").random
         self.draw = self._random()
-        bias = {**sampling.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
-        # OpenAI documents -100 as a ban, which adding it would not ensure.
-        values = [-math.inf if value <= -100 else value for value in bias.values()]
-        self._bias = (np.array(list(bias)), np.array(values, np.float32)) if bias else None
-        self._generated = Counter[int]() if sampling.presence_penalty or sampling.frequency_penalty else None
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else None
+        self._bias = bias
+        self._penalties = Penalties(sampling, prompt_ids) if Penalties.are_set(sampling) else None
 
     def record(self, token: int) -> None:
         """Call for every token, forced ones too, so that each place in a reply has its own draw."""
         self.draw = self._random()
-        if self._generated is not None:
-            self._generated[token] += 1
-        if self._seen is not None:
-            self._seen.add(token)
+        if self._penalties:
+            self._penalties.record(token)
 
     def pick(self, logits: Floats, banned: Sequence[int] = (), allowed: Ids | None = None) -> int:
         """Overwrites `logits`. What a grammar allows outranks any ban."""
@@ -95,17 +86,9 @@ class Sampler:
         return best if allowed is None else int(allowed[best])
 
     def adjust(self, logits: Floats, banned: Sequence[int]) -> None:
-        settings = self.settings
-        if self._bias:
-            logits[self._bias[0]] += self._bias[1]
-        if self._seen:
-            ids = np.fromiter(self._seen, np.intp, len(self._seen))
-            values, penalty = logits[ids], settings.repetition_penalty
-            logits[ids] = np.where(values > 0, values / penalty, values * penalty)
-        if self._generated:
-            counts = np.fromiter(self._generated.values(), np.float32, len(self._generated))
-            ids = np.fromiter(self._generated, np.intp, len(self._generated))
-            logits[ids] -= counts * settings.frequency_penalty + settings.presence_penalty
+        self._bias.apply(logits)
+        if self._penalties:
+            self._penalties.apply(logits)
         for token in banned:
             logits[token] = -math.inf
 

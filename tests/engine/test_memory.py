@@ -1,0 +1,176 @@
+"""Each kind of memory keeps, shares, saves and restores prefixes, and the logits stay those of a cold run."""
+
+import random
+
+import pytest
+
+from tests.support.engine_rig import Rig
+from tests.support.oracle import Cold, noise
+from tests.support.random_models import ARCHITECTURES, WINDOW, Shape, write_random_model
+from workers.llama.context import NoRoom
+from workers.llama.model import Model
+from workers.memory import kinds
+from workers.messages import Sampling
+
+END = 256  # of a turn
+every_kind = pytest.mark.parametrize("name", ARCHITECTURES)
+
+
+def checked(rig, cold, prompt, tokens=6, **fields):
+    choice = rig.ask(prompt, tokens, logprobs=0, **fields)
+    cold.check(prompt, choice.tokens, choice.logprobs)
+    return choice
+
+
+def push_out(rig, rng):
+    """Fill every id and every cell with another caller's prompts."""
+    for _ in range(6):
+        rig.ask(noise(rng, 400), 1, caller="other")
+
+
+def test_the_test_models_cover_every_kind(paths):
+    every = {kind for kind in vars(kinds).values() if isinstance(kind, type) and issubclass(kind, kinds.Memory)}
+    assert {kinds.memory_kind(Model(str(path), measure_only=True)) for path in paths.values()} == every
+
+
+@every_kind
+@pytest.mark.parametrize("repeats_reply", [True, False])
+def test_a_conversation_that_was_pushed_out_comes_back_from_host_memory(paths, rng, name, repeats_reply):
+    rig, cold, history = Rig(paths[name], max_running=1), Cold(paths[name]), []
+    for _ in range(4):
+        known, restored = len(history), rig.load.restored_tokens
+        history += [*noise(rng, 70), END]
+        choice = checked(rig, cold, [*history, 1, 2, 3], 40)
+        assert choice.cached_tokens >= known - repeats_reply
+        assert rig.load.restored_tokens - restored == choice.cached_tokens
+        history += [1, 2, 3, *choice.tokens] if repeats_reply else []
+        push_out(rig, rng)
+
+
+@every_kind
+def test_the_host_tier_keeps_scopes_apart_and_uncached_requests_out(paths, rng, name):
+    rig, prompt = Rig(paths[name], max_running=1), [*noise(rng, 100), END, 1]
+    rig.ask(prompt, 2, cache_prompt=False)
+    assert rig.load.host_cache_used_bytes == 0
+    for expected in (0, 101):
+        for fields in ({"caller": "a"}, {"caller": "b"}, {"caller": "a", "cache_salt": "s"}):
+            assert rig.ask(prompt, 2, **fields).cached_tokens == expected
+            push_out(rig, rng)
+
+
+@every_kind
+def test_nothing_is_copied_where_reading_it_again_is_cheaper(paths, rng, name):
+    rig, prompt = Rig(paths[name], copy_seconds=1, max_running=1), [*noise(rng, 100), END, 1]
+    rig.ask(prompt, 2)
+    push_out(rig, rng)
+    assert (rig.ask(prompt, 2).cached_tokens, rig.load.host_cache_used_bytes) == (0, 0)
+
+
+@every_kind
+def test_the_host_tier_keeps_to_its_bound_and_drops_the_oldest(paths, rng, name):
+    bound_mb = 4 if name == "deepseek4" else 1
+    rig = Rig(paths[name], max_running=1, host_cache_mb=bound_mb, cache_tokens=512)
+    prompts = [[*noise(rng, 200), END, 1] for _ in range(80 if "lfm2" in name or name == "qwen35" else 40)]
+    for prompt in prompts:
+        rig.ask(prompt, 1)
+        assert rig.load.host_cache_used_bytes <= bound_mb << 20
+    assert (rig.ask(prompts[-4], 1).cached_tokens, rig.ask(prompts[0], 1).cached_tokens) == (201, 0)
+
+
+def test_a_growing_conversation_is_copied_to_the_host_once_and_restored_beside_its_shared_beginning(paths, rng):
+    rig, cold, system = Rig(paths["llama"]), Cold(paths["llama"]), noise(rng, 300)
+    history, saved = system + noise(rng, 100), []
+    save = rig.context.save
+    rig.context.save = lambda *arguments: saved.append(len(state := save(*arguments))) or state
+    for _ in range(3):
+        history += checked(rig, cold, history, 40).tokens
+        rig.ask(noise(rng, 1000), 1, cache_prompt=False)
+    assert max(saved[1:]) < saved[0] / 5
+    (running,) = rig.submit([system], 50)
+    rig.run(until=lambda: running.tokens)
+    (resumed,) = rig.submit([history], 5)
+    rig.run(until=lambda: resumed.tokens)
+    assert resumed.cached_tokens == len(history) - 1
+    assert rig.load.filled_cache_tokens < len(history) + 50
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2"])
+@pytest.mark.parametrize("is_one_conversation", [True, False])
+def test_small_turns_do_not_take_a_large_prompts_id(paths, rng, name, is_one_conversation):
+    rig = Rig(paths[name], cache_tokens=8192, context_length=4096, host_cache_mb=0, max_running=4)
+    large, history = noise(rng, 900), []
+    large += rig.ask(large, 1).tokens
+    for _ in range(300):
+        history = history * is_one_conversation + noise(rng, 9)
+        history += rig.ask(history, 1).tokens
+    assert rig.ask(large, 1).cached_tokens == 900
+
+
+def test_a_sliding_window_is_shared_without_a_copy_and_forgotten_when_passed(tmp_path, rng):
+    path = write_random_model(tmp_path / "m.gguf", "gemma3", Shape(layers=2, context=4096))
+    rig, cold = Rig(path, cache_tokens=16_384, max_running=8, host_cache_mb=0), Cold(path, 4096)
+    prompt = noise(rng, 3000)  # far more than the windows' cells, which are 16 for each id and a batch
+    choices = rig.submit([prompt], 3 * WINDOW, n=8, logprobs=0)
+    rig.run()
+    for choice in choices[::3]:
+        cold.check(prompt, choice.tokens, choice.logprobs)
+    assert rig.load.decoded_tokens < 3000 + 8 * 2 * 3 * WINDOW
+    assert checked(rig, cold, [*prompt[:1500], 0]).cached_tokens == 0
+
+
+def test_shared_windows_that_fill_their_cache_slow_the_engine_and_fail_nothing(tmp_path, rng, caplog):
+    path = write_random_model(tmp_path / "m.gguf", "gemma3", Shape(layers=2, window=256, context=2048))
+    rig, cold = Rig(path, cache_tokens=8192, max_running=3, speculation=False), Cold(path, 2048)
+    asked = []
+    for _ in range(3):
+        prompt = noise(rng, 300)
+        asked += [(prompt, choice) for choice in rig.submit([prompt], 250, n=2, logprobs=0)]
+        rig.run()
+    prompt = noise(rng, 1500)
+    asked.append((prompt, rig.ask(prompt, 4, logprobs=0)))
+    assert "failed to find a memory slot" in caplog.text
+    for prompt, choice in asked:
+        cold.check(prompt, choice.tokens, choice.logprobs)
+
+
+@every_kind
+def test_steps_and_restores_that_find_no_room_are_tried_again(paths, rng, name):
+    rig, cold, luck = Rig(paths[name], max_running=3, cache_tokens=512), Cold(paths[name]), random.Random(1)
+    launch, restore = rig.context.launch, rig.context.restore
+
+    def fussy_launch(batch):
+        if len(batch.tokens) > 1 and luck.random() < 0.2:
+            raise NoRoom
+        launch(batch)
+
+    def fussy_restore(*arguments, **options):
+        if luck.random() < 0.2:
+            raise NoRoom
+        restore(*arguments, **options)
+
+    rig.context.launch, rig.context.restore = fussy_launch, fussy_restore
+    stems = [[*noise(rng, 80), END] for _ in range(3)]
+    prompts = [rng.choice(stems) + noise(rng, 10) for _ in range(16)]
+    jobs = [
+        rig.submit([prompt], 25, logprobs=0, sampling=Sampling(0, logit_bias={97: 50, 98: 50})) for prompt in prompts
+    ]
+    rig.run()
+    for prompt, (choice,) in zip(prompts, jobs, strict=True):
+        assert len(choice.tokens) == 25
+        cold.check(prompt, choice.tokens, choice.logprobs)
+    assert rig.load.drafted_tokens > 0
+
+
+@every_kind
+def test_a_seeded_request_repeats_to_the_last_bit_however_the_cache_was_used(paths, rng, name):
+    rig = Rig(paths[name], cache_tokens=2048, max_running=4)
+    for seed in range(5):
+        prompt = noise(rng, rng.randrange(1, 300))
+        rig.submit([prompt[: len(prompt) // 2 + 1], noise(rng, rng.randrange(1, 700))], 30)
+        rig.run()
+        runs = []
+        for _ in range(3):
+            choices = rig.submit([prompt], 90, sampling=Sampling(seed=seed), logprobs=0, n=1 + seed % 3)
+            rig.run()
+            runs.append([choice.logprobs for choice in choices])
+        assert runs[0] == runs[1] == runs[2]

@@ -1,0 +1,1 @@
+"""Guesses at a sequence's next tokens, which a step checks along with the real one."""

@@ -1,0 +1,1 @@
+"""Decide, before any worker loads, where each runs and how much memory it takes."""
