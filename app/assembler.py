@@ -138,8 +138,10 @@ class Wire(ABC):
 def generate(model: str | None, task: Generate, wire: Wire, stream: bool) -> Response:
     context = current_context()
     service = context.service
+    facts = service.facts(service.resolve_model(model))
+    task = task.with_defaults(facts.sampling)
     if task.logprobs is not None or task.return_token_ids or task.echo:
-        reply_size.check_before_start(task, service.facts(service.resolve_model(model)).context_length)
+        reply_size.check_before_start(task, facts.context_length)
     handle = context.submit(model, task, stream)
     wire.reply = Reply(task, handle.model, [Choice(index) for index in range(task.n * len(task.prompts))], stream)
     writes = _assemble(context, handle, wire)

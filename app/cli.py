@@ -28,7 +28,8 @@ def _settings_as_options(command: Callable[..., None]) -> Callable[..., None]:
         default = f" [default: {rules['default']}]" if rules["default"] not in (None, ()) else ""
         choices = f" One of: {', '.join(rules['choices'])}." if "choices" in rules else ""
         spelling = f"--{flag}/--no-{flag}" if rules["default"] is True else f"--{flag}"
-        kind = {"is_flag": True} if value_type(field) is bool else {"metavar": _METAVARS[value_type(field)]}
+        metavar = "NUMBER" if rules.get("is_number") else _METAVARS.get(value_type(field))
+        kind = {"is_flag": True} if value_type(field) is bool else {"metavar": metavar}
         command = click.option(spelling, default=None, help=rules["help"] + choices + default, **kind)(command)
     return click.argument("model", required=False)(command)
 

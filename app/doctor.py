@@ -33,7 +33,7 @@ def report(settings: Settings) -> Iterator[str]:
 def _worker(plan: WorkerPlan) -> Iterator[str]:
     allocation, indent = plan.allocation, " " * 9
     if plan.replica == 0:
-        yield f"Model    {plan.path}"
+        yield f"Model    {plan.file.path}"
     yield f"Worker   {plan.label} on {plan.summary}" + (f", on cores {list(plan.cores)}" if plan.cores else "")
     for place, usage in allocation.usage.items():
         yield f"{indent}{place}: " + ", ".join(f"{name} {size_text(size)}" for name, size in usage._asdict().items())

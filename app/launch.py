@@ -14,6 +14,7 @@ from typing import Any
 from app.keys import Keyring
 from app.settings import ServerSettings, Settings
 from workers.errors import StartupError
+from workers.model_file import ModelFile
 from workers.plan import DEVICE_ORDER, ModelPlan, Survey
 from workers.pool.children import python_module, tethered
 from workers.pool.election import elect
@@ -46,19 +47,22 @@ def survey(settings: Settings) -> Survey:
     if twice := [name for name in names if names.count(name) > 1]:
         raise StartupError(f"Two models answer to {twice[0]}. Give one another name.")
     common = server.freeze_timeout, server.log_level
-    return _size([ModelPlan(served_name(model), fetch(model), model, *common) for model in settings.models])
+    return _size(
+        [ModelPlan(served_name(model), ModelFile.open(fetch(model)), model, *common) for model in settings.models]
+    )
 
 
 def _size(models: list[ModelPlan]) -> Survey:
     with open(os.memfd_create("sizing"), "r+b", buffering=0) as channel:
         channel.write(pickle.dumps(models))
         channel.seek(0)
-        options: dict[str, Any] = {"pass_fds": [channel.fileno()], "stderr": subprocess.PIPE, "preexec_fn": tethered()}
+        descriptors = [channel.fileno(), *(each for model in models for each in model.file.descriptors)]
+        options: dict[str, Any] = {"pass_fds": descriptors, "stderr": subprocess.PIPE, "preexec_fn": tethered()}
         process = python_module("workers.sizing", channel.fileno(), env=DEVICE_ORDER, **options)
         errors = process.communicate()[1].decode(errors="replace").strip()
         if process.returncode:
             raise StartupError(
-                f"llama.cpp failed on {', '.join(m.path for m in models) or 'this machine'}: {errors[-500:]}"
+                f"llama.cpp failed on {', '.join(m.file.path for m in models) or 'this machine'}: {errors[-500:]}"
             )
         channel.seek(0)
         result: Survey | StartupError = pickle.loads(channel.read())

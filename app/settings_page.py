@@ -17,7 +17,8 @@ _TYPES = {int: "integer", float: "seconds", str: "text", bool: "true or false", 
 
 def _row(field: dataclasses.Field[Any]) -> str:
     rules = field.metadata
-    values = ", ".join(f"`{choice}`" for choice in rules.get("choices", ())) or _TYPES[value_type(field)]
+    kind = "number" if rules.get("is_number") else _TYPES[value_type(field)]
+    values = ", ".join(f"`{choice}`" for choice in rules.get("choices", ())) or kind
     if "least" in rules:
         values += f", {rules['least']} " + (f"to {rules['most']}" if "most" in rules else "or more")
     default = "" if rules["default"] in (None, (), "") else f"`{json.dumps(rules['default'])}`"

@@ -5,7 +5,7 @@ Times are `time.monotonic()`, which all processes of one machine share.
 
 import pickle
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from typing import Any, Literal, NamedTuple
 
@@ -97,6 +97,7 @@ class Generate:
     prompts: tuple[Prompt, ...]
     n: int = 1
     sampling: Sampling = Sampling()
+    unset_sampling: frozenset[str] = frozenset()  # the fields that the model's defaults are to fill
     limits: Limits = Limits()
     format: Format | None = None
     logprobs: int | None = None  # how many alternatives to report beside each token
@@ -106,6 +107,10 @@ class Generate:
     skip_special_tokens: bool = True
     cache_prompt: bool = True
     cache_salt: str = ""
+
+    def with_defaults(self, sampling: Mapping[str, Any]) -> "Generate":
+        filled = {name: value for name, value in sampling.items() if name in self.unset_sampling}
+        return replace(self, sampling=replace(self.sampling, **filled)) if filled else self
 
 
 @dataclass(frozen=True)
@@ -119,16 +124,23 @@ class Detokenize:
     tokens: tuple[int, ...]
 
 
+TRAINED_LENGTH = -1  # for `truncate`, which is otherwise a number of tokens, 0 for never, or None for the setting
+
+
 @dataclass(frozen=True)
 class Embed:
     inputs: tuple[str | tuple[int, ...], ...]
     dimensions: int | None = None
+    truncate: int | None = None
+    add_special_tokens: bool = True
 
 
 @dataclass(frozen=True)
 class Rerank:
     query: str
     documents: tuple[str, ...]
+    truncate: int | None = None
+    max_tokens_per_doc: int | None = None
 
 
 Task = Generate | Tokenize | Detokenize | Embed | Rerank
@@ -293,6 +305,7 @@ class ModelFacts:
     threads: int
     dialect: str = ""
     eos_token: str = ""
+    sampling: Mapping[str, float] = field(default_factory=dict)  # its defaults, where they are not OpenAI's
 
 
 @dataclass(frozen=True)

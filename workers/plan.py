@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from workers.model_file import ModelFile
 from workers.settings import ModelSettings
 
 HOST = "host"  # stands beside the devices' ids, for the machine's own memory
@@ -73,7 +74,7 @@ class ModelPlan:
     """A model to serve, before it has replicas."""
 
     name: str
-    path: str
+    file: ModelFile
     settings: ModelSettings
     freeze_timeout: float = 60.0
     log_level: str = "info"

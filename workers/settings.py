@@ -7,10 +7,12 @@ from workers.text.presets import CALLS, REASONING
 
 T = TypeVar("T")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FOR_REQUESTS = "The default for requests that give none."
+_SAMPLING = "For requests that give none. By default what the model's file recommends."
 
 
 def setting(default: T, help: str, **rules: Any) -> T:
-    """`rules` are `least`, `most`, `choices`, and `secret` for what must not stand on a command line."""
+    """`rules` are `least`, `most`, `choices`, `is_number` for a float that is not seconds, and `secret`."""
     return field(default_factory=lambda: default, metadata={"help": help, "default": default, **rules})
 
 
@@ -73,10 +75,18 @@ class ModelSettings:
         "How an input becomes a vector. `rank` makes the model a reranker, and `none` one that generates.",
         choices=("auto", "none", "mean", "cls", "last", "rank"),
     )
+    truncate: bool = setting(False, "Cut input that is too long to embed or rerank, unless a request says otherwise.")
+    temperature: float | None = setting(None, _SAMPLING, least=0, most=100, is_number=True)
+    top_p: float | None = setting(None, _SAMPLING, least=0, most=1, is_number=True)
+    top_k: int | None = setting(None, _SAMPLING, least=0)
+    min_p: float | None = setting(None, _SAMPLING, least=0, most=1, is_number=True)
+    repetition_penalty: float | None = setting(None, _SAMPLING, least=0.01, most=100, is_number=True)
+    presence_penalty: float | None = setting(None, _FOR_REQUESTS, least=-2, most=2, is_number=True)
+    frequency_penalty: float | None = setting(None, _FOR_REQUESTS, least=-2, most=2, is_number=True)
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's own template.")
     dialect: str = setting("auto", "How the model writes tool calls.", choices=("auto", *CALLS))
     reasoning: str = setting("auto", "How the model marks its reasoning.", choices=("auto", "none", *REASONING))
-    thinking_budget_tokens: int | None = setting(None, "The default for requests that give none.", least=0)
-    answer_reserve_tokens: int | None = setting(None, "The default for requests that give none.", least=0)
-    reasoning_effort: str | None = setting(None, "The default for requests that give none.")
+    thinking_budget_tokens: int | None = setting(None, _FOR_REQUESTS, least=0)
+    answer_reserve_tokens: int | None = setting(None, _FOR_REQUESTS, least=0)
+    reasoning_effort: str | None = setting(None, _FOR_REQUESTS)
     chat_template_kwargs: dict[str, Any] | None = setting(None, "Default template variables.")  # noqa: RUF009

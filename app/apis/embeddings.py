@@ -25,18 +25,24 @@ from app.apis.fields import (
 )
 from app.context import current_context
 from app.json_output import json_response
-from workers.messages import Embed, Json, Rerank, Vectors
+from workers.messages import TRAINED_LENGTH, Embed, Json, Rerank, Vectors
 from workers.pool.handle import JobHandle
 
 routes = Blueprint("embeddings", __name__)
 
 
-class EmbeddingBody(Body):
+class PoolingBody(Body):
     model = fields.String()
+    truncate = Either({bool: Boolean(), str: one_of("END", "NONE")})  # as Ollama and TEI, and as Cohere
+    truncate_prompt_tokens = Integer(TRAINED_LENGTH)
+    truncation_side, truncation_direction = Unsupported("right"), Unsupported("right", "Right")
+
+
+class EmbeddingBody(PoolingBody):
     input = Inputs(required=True)
     encoding_format = one_of("float", "base64")
     dimensions = Integer(1)
-    truncate_prompt_tokens = Unsupported()
+    add_special_tokens = Boolean(load_default=True)
     user = ignored()
 
 
@@ -45,21 +51,21 @@ class Document(Body):
     text = fields.String(required=True)
 
 
-class RerankBody(Body):
-    model = fields.String()
+class RerankBody(PoolingBody):
     query = fields.String(required=True)
     documents = Items(
         Either({str: fields.String(), dict: fields.Nested(Document)}), MAX_PROMPTS, least=1, required=True
     )
     top_n = Integer()
     return_documents = Boolean(load_default=False)
-    truncate_prompt_tokens, max_tokens_per_doc = Unsupported(), Unsupported()
+    max_tokens_per_doc = Integer(0)
 
 
 @post(routes, "/v1/embeddings", schema=EmbeddingBody())
 def embeddings(body: Json) -> Response:
     """Embed each input as a vector of length 1."""
-    handle = current_context().submit(body.get("model"), Embed(body["input"], body.get("dimensions")))
+    task = Embed(body["input"], body.get("dimensions"), _truncate(body), body["add_special_tokens"])
+    handle = current_context().submit(body.get("model"), task)
     as_text = body.get("encoding_format") == "base64"
     data = [
         {
@@ -76,7 +82,9 @@ def embeddings(body: Json) -> Response:
 def rerank(body: Json) -> Response:
     """Order documents by their relevance to a query."""
     texts = tuple(document if isinstance(document, str) else document["text"] for document in body["documents"])
-    handle = current_context().submit(body.get("model"), Rerank(body["query"], texts))
+    handle = current_context().submit(
+        body.get("model"), Rerank(body["query"], texts, _truncate(body), body.get("max_tokens_per_doc"))
+    )
     scores = [_relevance(array("f", row)) for row in handle.result(Vectors).rows]
     best = sorted(range(len(texts)), key=lambda index: -scores[index])[: body.get("top_n") or None]
     results = [
@@ -85,6 +93,12 @@ def rerank(body: Json) -> Response:
         for i in best
     ]
     return json_response({"id": f"rerank-{secrets.token_hex(12)}", "results": results, **_summary(handle)})
+
+
+def _truncate(body: Json) -> int | None:
+    if tokens := body.get("truncate_prompt_tokens"):
+        return int(tokens)
+    return TRAINED_LENGTH * (body["truncate"] in (True, "END")) if "truncate" in body else None
 
 
 def _relevance(outputs: Sequence[float]) -> float:

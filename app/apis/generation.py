@@ -218,6 +218,8 @@ def make_task(body: Json, prompts: tuple[Prompt, ...], **translated: Any) -> Gen
     values = body | {name: value for name, value in translated.items() if value is not None}
     stop = values.get("stop_sequences") or values.get("stop", ())
     values["stop"] = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
+    values["unset_sampling"] = frozenset(field.name for field in dataclasses.fields(Sampling)) - values.keys()
+    values["seed"] = None if values.get("seed") == -1 else values.get("seed")  # as llama.cpp's clients ask for none
     values["top_k"] = max(values.get("top_k", 0), 0)
     spellings = ("thinking_budget_tokens", "reasoning_budget_tokens", "thinking_token_budget")
     thinking = body.get("thinking", {})

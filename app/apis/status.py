@@ -11,6 +11,7 @@ from app.context import current_context
 from app.json_output import json_response
 from workers.errors import unavailable
 from workers.messages import Json
+from workers.model_file import ModelFile
 from workers.plan import Allocation
 
 routes = Blueprint("status", __name__)
@@ -58,12 +59,20 @@ def status() -> Response:
     """Each worker's placement, queue and cache."""
     workers = [
         {"model": link.plan.name, "replica": link.plan.replica, "gpus": link.plan.gpus, "cores": link.plan.cores}
-        | _allocation(link.plan.allocation)
+        | {"file": _file(link.plan.file), **_allocation(link.plan.allocation)}
         | {"pid": link.ready.pid, **vars(link.ready.facts), **metrics.worker_state(link)}
         for link in current_context().service.pool.links
         if link.ready
     ]
     return json_response({"workers": workers})
+
+
+def _file(file: ModelFile) -> Json:
+    return {
+        "path": file.path,
+        "bytes": file.size_bytes,
+        "modified": datetime.fromtimestamp(file.modified_ns / 1e9, UTC),
+    }
 
 
 def _allocation(allocation: Allocation) -> Json:

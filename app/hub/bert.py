@@ -47,6 +47,8 @@ def translate(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Tens
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_token_type_count(config["type_vocab_size"])
     writer.add_pooling_type(PoolingType.RANK if ranks else _pooling(checkpoint))
+    if length := checkpoint.read("sentence_bert_config.json").get("max_seq_length"):
+        writer.add_uint32("lastword.max_seq_length", length)
     add_wordpiece(checkpoint, writer, size=config["vocab_size"] * (2 if marks_documents else 1))
 
     root = "bert." if ranks else ""

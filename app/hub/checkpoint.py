@@ -27,6 +27,7 @@ DESCRIPTION_FILES = (
     "chat_template.jinja",
     "model.safetensors.index.json",
     "modules.json",
+    "sentence_bert_config.json",
     "1_Pooling/config.json",
 )
 CHUNK_ROWS = 256

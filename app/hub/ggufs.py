@@ -6,10 +6,11 @@ from pathlib import Path
 
 from app.hub.errors import ModelError, NotAModel
 from app.hub.header import accessory_kind
+from workers.model_file import part_names
 
 PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q5_K_M", "Q6_K", "Q4_K_S", "Q4_K_XL", "Q4_0", "MXFP4", "F16", "BF16", "F32")
 QUANT = re.compile(r"(?<![A-Z\d])(?:[IT]?Q\d(?:_[A-Z\d]{1,2})*|(?:BF|FP?)(?:16|32)|[A-Z]{2}FP4)(?![A-Z\d])")
-SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+
 _ACCESSORY = re.compile(
     r"""(?ix: mmproj | (?<![a-z\d]) (dflash\d* | dspark | eagle3) (?![a-z\d]) [^/]* $ | (^|/) (mtp | speculative) / )"""
     r"|(^|/)(mtp|tokenizer|vocoder)-[^/]*$"
@@ -26,16 +27,9 @@ def quant_of(name: str) -> str:
     return str(["", *QUANT.findall(name.upper())][-1])
 
 
-def parts(name: str) -> list[str]:
-    if not (split := SPLIT.fullmatch(name)):
-        return [name]
-    numbers = range(1, int(split["count"]) + 1)
-    return [f"{split['stem']}-{number:05}-of-{split['count']}.gguf" for number in numbers] or [name]
-
-
 def models(names: Iterable[str], source: str) -> list[str]:
     """Return each model's first part. Plain names come before variants': those without MTP, and then short ones."""
-    firsts = {parts(name)[0] for name in names if is_named_gguf(name) and not _is_accessory(name, source)}
+    firsts = {part_names(name)[0] for name in names if is_named_gguf(name) and not _is_accessory(name, source)}
     return sorted(firsts, key=lambda name: (bool(_MTP.search(name)), len(name), name))
 
 
@@ -79,7 +73,7 @@ def _choose(names: list[str], quant: str, source: str) -> str:
 
 def first_part(path: Path) -> Path:
     """Check that every part of the model at `path` is there and is GGUF, and that it is a model."""
-    files = [path.with_name(name) for name in parts(path.name)]
+    files = [path.with_name(name) for name in part_names(path.name)]
     for file in files:
         if not file.is_file():
             raise ModelError(f"{file} is missing or is not a file. A split model needs all its parts in one folder.")

@@ -1,6 +1,8 @@
 """The Llama architecture, in llama.cpp's terms."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import gguf
 import numpy as np
@@ -32,6 +34,7 @@ def translate(checkpoint: Checkpoint, writer: gguf.GGUFWriter) -> dict[str, Tens
     writer.add_value_length(head_size)
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
     add_bpe(checkpoint, writer)
+    _add_sampling(checkpoint.read("generation_config.json"), writer)
 
     tensors = _rope(config, head_size, writer)
     tensors |= checkpoint.module("model.embed_tokens", "token_embd")
@@ -52,6 +55,19 @@ def _paired(by_head: dict[str, Tensor], head_size: int) -> dict[str, Tensor]:
     """Transformers rotates a head's row i with row i + half; llama.cpp rotates neighbours."""
     order = np.arange(head_size).reshape(2, -1).T.ravel()
     return {name: replace(tensor, chunks=(head[order] for head in tensor.chunks)) for name, tensor in by_head.items()}
+
+
+def _add_sampling(recommended: Json, writer: gguf.GGUFWriter) -> None:
+    adders: dict[str, Callable[[Any], None]] = {
+        "temperature": writer.add_sampling_temp,
+        "top_p": writer.add_sampling_top_p,
+        "top_k": writer.add_sampling_top_k,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }
+    for name, add in adders.items():
+        if (value := recommended.get(name)) is not None:
+            add(value)
 
 
 def _rope(config: Json, head_size: int, writer: gguf.GGUFWriter) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from app.hub.cache import cache_folder, drafting
 from app.hub.checkpoint import DESCRIPTION_FILES, Checkpoint
 from app.hub.convert import convert
 from app.hub.errors import ModelError, Unconvertible, Unreachable
+from workers.model_file import part_names
 
 # The client lets its HTTP library's errors through, and which library that is depends on its version.
 TransportError: type[Exception] = errors.HTTPError  # type: ignore[attr-defined]
@@ -63,9 +64,9 @@ class Repo:
         download = partial(self._download, commit)
 
         def download_parts(name: str) -> Path:
-            if missing := [part for part in ggufs.parts(name) if part not in names]:
+            if missing := [part for part in part_names(name) if part not in names]:
                 raise ModelError(f"{self.id} lacks {missing[0]}, part of a split model. Name another quantization.")
-            first, *_ = map(download, ggufs.parts(name))
+            first, *_ = map(download, part_names(name))
             return first
 
         has_weights = "config.json" in names and any(name.endswith(".safetensors") for name in names)

@@ -61,7 +61,7 @@ def test_an_old_http_process_that_connects_last_does_not_undo_a_reload():
 
 def break_a_sender():
     directory, intake = (
-        RunDirectory.create([WorkerPlan("model", "", ModelSettings(), allocation=Allocation(ON_CPU, None, 8, 8, 1))]),
+        RunDirectory.create([WorkerPlan("model", None, ModelSettings(), allocation=Allocation(ON_CPU, None, 8, 8, 1))]),
         Intake(prepare, None),
     )
     try:

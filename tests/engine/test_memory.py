@@ -11,6 +11,7 @@ from workers.llama.context import NoRoom
 from workers.llama.model import Model
 from workers.memory import kinds
 from workers.messages import Sampling
+from workers.model_file import ModelFile
 
 END = 256  # of a turn
 every_kind = pytest.mark.parametrize("name", ARCHITECTURES)
@@ -30,7 +31,7 @@ def push_out(rig, rng):
 
 def test_the_test_models_cover_every_kind(paths):
     every = {kind for kind in vars(kinds).values() if isinstance(kind, type) and issubclass(kind, kinds.Memory)}
-    assert {kinds.memory_kind(Model(str(path), measure_only=True)) for path in paths.values()} == every
+    assert {kinds.memory_kind(Model(ModelFile.open(path), measure_only=True)) for path in paths.values()} == every
 
 
 @every_kind

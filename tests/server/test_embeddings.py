@@ -79,12 +79,12 @@ def test_base64_dimensions_and_token_ids(embedder):
     assert (reply.data[0].embedding, reply.usage.prompt_tokens) == (full.tolist(), 6)
 
 
-def test_input_is_never_cut(embedder, reranker):
+def test_input_is_never_cut_unasked(embedder, reranker):
     assert embed(embedder, "word " * 510).shape == (1, 384)
     with refused() as error:
         embed(embedder, ["short", "word " * 511])
     assert (error["code"], error["param"]) == ("context_length_exceeded", "input[1]")
-    assert "513" in error["message"] and "512" in error["message"]
+    assert all(words in error["message"] for words in ("513", "512", "truncate setting"))
     assert embedder.post("/tokenize", {"prompt": "word " * 20_000}).json()["count"] == 20_002
     for text in ("word " * 500_000, "की " * 500_000):
         with refused() as error:
@@ -96,11 +96,45 @@ def test_input_is_never_cut(embedder, reranker):
 
 
 @pytest.mark.parametrize(
+    ("fields", "tokens"),
+    [
+        ({"truncate": True}, 256),
+        ({"truncate": "END"}, 256),
+        ({"truncate_prompt_tokens": -1}, 256),
+        ({"truncate_prompt_tokens": 10}, 10),
+        ({"truncate_prompt_tokens": 8192}, 512),
+    ],
+)
+def test_input_is_cut_on_request_by_default_where_sentence_transformers_cuts_it(embedder, fields, tokens):
+    text = " ".join(f"{number} green bottles" for number in range(200_000))
+    ids = embedder.post("/tokenize", {"prompt": text[:9000]}).json()["tokens"]
+    expected = embed(embedder, [[*ids[: tokens - 1], ids[-1]], [101, 1037, 102]])
+    assert embed(embedder, [text, "a"], **fields) == pytest.approx(expected, abs=0.001)
+    assert embed(embedder, ids, **fields)[0] == pytest.approx(expected[0], abs=0.001)
+
+
+def test_a_pair_is_cut_on_request_and_the_longer_side_first(reranker):
+    def rank(query, document, **fields):
+        reply = reranker.post(
+            "/v1/rerank", {"query": "who " * query, "documents": ["word " * document]} | fields
+        ).json()
+        return reply["results"][0]["relevance_score"], reply["usage"]["total_tokens"]
+
+    assert rank(5, 900, max_tokens_per_doc=20) == rank(5, 20)
+    assert rank(5, 900, max_tokens_per_doc=4096) == rank(5, 900, truncate=True) == rank(5, 504)
+    assert rank(900, 5, truncate=True) == rank(504, 5)
+    assert rank(900, 900, truncate_prompt_tokens=23) == rank(10, 10)
+
+
+@pytest.mark.parametrize(
     ("body", "words"),
     [
         ({"input": "a", "dimensions": 385}, "has 384"),
         ({"input": [101, 30522]}, "outside"),
         ({"input": [9906, 11]}, "check_embedding_ctx_length"),
+        ({"input": [101, 7592]}, "check_embedding_ctx_length"),
+        ({"input": "a", "truncate_prompt_tokens": 2}, "no room for text"),
+        ({"input": "a", "truncate": "START"}, "truncate"),
         ({"input": [[]]}, "input"),
         ({"input": []}, "from 1 to 2048"),
     ],

@@ -12,6 +12,7 @@ from tests.support.gpus import Gpus
 from tests.support.harness import serving
 from workers.errors import StartupError
 from workers.llama import devices
+from workers.model_file import ModelFile
 from workers.plan import ModelPlan
 from workers.pool import hardware
 from workers.settings import ModelSettings
@@ -74,10 +75,10 @@ def test_a_build_that_cannot_use_the_machines_gpu_says_so(monkeypatch, puppet_pa
     listed(monkeypatch)
     assert (
         "has a GPU, but llama.cpp cannot use it"
-        in survey([ModelPlan("m", str(puppet_path), ModelSettings())]).warnings[0]
+        in survey([ModelPlan("m", ModelFile.open(puppet_path), ModelSettings())]).warnings[0]
     )
     with pytest.raises(StartupError, match="A GPU is asked for, and there is one"):
-        survey([ModelPlan("m", str(puppet_path), ModelSettings(gpus=("0",)))])
+        survey([ModelPlan("m", ModelFile.open(puppet_path), ModelSettings(gpus=("0",)))])
 
 
 def test_every_thread_of_a_cpu_replica_stays_on_its_cores_and_sees_no_gpu(puppet_path, tmp_path):
@@ -100,7 +101,7 @@ def sixteen_cores(monkeypatch):
 @pytest.fixture
 def placed(puppet_path, sixteen_cores):
     return lambda **settings: (
-        survey([ModelPlan("m", str(puppet_path), ModelSettings(gpus=("none",), **settings))]).plans
+        survey([ModelPlan("m", ModelFile.open(puppet_path), ModelSettings(gpus=("none",), **settings))]).plans
     )
 
 

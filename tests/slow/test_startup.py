@@ -6,11 +6,11 @@ import socket
 import subprocess
 import sys
 
-import gguf
 import pytest
 
 from tests.support.harness import LASTWORD, Server, clean_environment, free_port, serving, wait_until
 from tests.support.operating import GUNICORN, failed_start, pids, wait_for_clean_exit
+from tests.support.rewriting import rewrite
 from tests.support.scripts import COUNT, chat
 
 
@@ -101,18 +101,7 @@ def test_gunicorn_loads_the_model_once_across_workers_reloads_and_recycling(pupp
 
 
 def test_a_split_model_serves_and_the_greeting_can_be_pasted(puppet_path, tmp_path):
-    source = gguf.GGUFReader(puppet_path)
-    writer = gguf.GGUFWriter(tmp_path / "parts.gguf", "llama", split_max_tensors=5)
-    for name, field in source.fields.items():
-        if not name.startswith("GGUF.") and name != "general.architecture":
-            writer.add_key_value(name, field.contents(), *field.types)
-    for tensor in source.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
+    rewrite(puppet_path, tmp_path / "parts.gguf", split_max_tensors=5)
     env = {"LASTWORD_API_KEY": "greeting-secret"}
     with serving(tmp_path / "parts-00001-of-00003.gguf", env=env, key="greeting-secret") as server:
         assert server.ask(chat("cuedirect", model="parts")).content == COUNT

@@ -15,6 +15,7 @@ from workers.intake.prompts import PromptEncoder
 from workers.llama.context import Context
 from workers.llama.model import Model
 from workers.messages import Cause, Delta, Failed, Generate, Job, Limits, QueueBounds
+from workers.model_file import ModelFile
 from workers.plan import ModelPlan
 from workers.settings import ModelSettings
 from workers.sizing.planner import plan_workers
@@ -41,14 +42,14 @@ class Choice:
 
 @cache
 def _model(path):
-    return Model(path)
+    return Model(ModelFile.open(path))
 
 
 class Rig:
     def __init__(self, path, step_seconds=GPU_LIKE, copy_seconds=0.0, **settings):
         settings = ModelSettings(**{"cache_tokens": 1024} | settings)
-        (self.plan,) = plan_workers([ModelPlan("rig", str(path), settings)], [], _HOST_BYTES)
-        model, allocation = _model(str(path)), self.plan.allocation
+        (self.plan,) = plan_workers([ModelPlan("rig", _model(path).file, settings)], [], _HOST_BYTES)
+        model, allocation = _model(path), self.plan.allocation
         prompts = PromptEncoder(model, settings)
         intake = Intake(Preparer(prompts, settings, allocation.context_length).prepare, prompts.look_up)
         size = allocation.shape.batch_tokens

@@ -16,6 +16,7 @@ from workers.intake.intake import JobState
 from workers.intake.prompts import PromptEncoder
 from workers.llama.model import Model
 from workers.messages import Chat, Generate, Job, Kind, Limits, Message, Sampling
+from workers.model_file import ModelFile
 from workers.settings import ModelSettings
 from workers.text.dialects import TELLTALE
 
@@ -81,7 +82,7 @@ class Rig:
     settings: ModelSettings = field(default_factory=ModelSettings)
 
     def __post_init__(self):
-        self.prompts = PromptEncoder(Model(str(self.path), vocabulary_only=True), self.settings)
+        self.prompts = PromptEncoder(Model(ModelFile.open(self.path), vocabulary_only=True), self.settings)
         self.vocabulary, self.dialect = self.prompts.vocabulary, self.prompts.dialect
         self._preparer = Preparer(self.prompts, self.settings, _CONTEXT)
         table, markup = self.vocabulary.table, self.dialect.markup.encode()

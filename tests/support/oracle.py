@@ -5,6 +5,7 @@ import pytest
 
 from workers.llama.context import Batch, Context
 from workers.llama.model import Model
+from workers.model_file import ModelFile
 from workers.plan import ContextShape
 
 TOLERANCE = 0.05  # rounding moves these logprobs by under 0.02, and one wrong token in the context by far more
@@ -16,7 +17,7 @@ def noise(rng, count):
 
 class Cold:
     def __init__(self, path, tokens=1024):
-        self.context = Context(Model(str(path)), ContextShape(tokens, 1, tokens, tokens))
+        self.context = Context(Model(ModelFile.open(path)), ContextShape(tokens, 1, tokens, tokens))
 
     def logprobs(self, prompt, reply):
         """A row for each token of the reply."""

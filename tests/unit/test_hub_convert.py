@@ -51,6 +51,13 @@ def test_tied_embeddings_are_stored_once(convert):
     assert "output.weight" not in tensors(convert(llama_files(tie_word_embeddings=True)))
 
 
+def test_the_recommended_sampling_is_kept(convert):
+    recommended = {"temperature": 0.5, "top_k": 20, "top_p": None, "repetition_penalty": 1}
+    found = fields(convert(llama_files() | {"generation_config.json": encoded(recommended)}))
+    kept = {name.removeprefix("general.sampling."): value for name, value in found.items() if ".sampling." in name}
+    assert kept == {"temp": 0.5, "top_k": 20, "penalty_repeat": 1}
+
+
 def test_linear_rope_scaling(convert):
     found = fields(convert(llama_files(rope_scaling={"type": "linear", "factor": 4.0}, rope_theta=500)))
     assert [found[f"llama.rope.{key}"] for key in ("scaling.type", "scaling.factor", "freq_base")] == ["linear", 4, 500]

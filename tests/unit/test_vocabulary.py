@@ -14,6 +14,7 @@ from tests.support.harness import Refused, serving
 from tests.support.peers import real_vocabulary
 from tests.support.random_models import Shape, write_random_model
 from workers.llama.model import Model
+from workers.model_file import ModelFile
 from workers.text.vocabulary import STACK_BYTES, TooLong, Vocabulary
 
 MARKERS = {
@@ -27,7 +28,7 @@ MARKERS = {
 
 @pytest.fixture(scope="module", params=MARKERS)
 def tokenizer(request):
-    model = Model(str(real_vocabulary(request.param)), vocabulary_only=True)
+    model = Model(ModelFile.open(real_vocabulary(request.param)), vocabulary_only=True)
     opener, closer = MARKERS[request.param]
     return model, Vocabulary(model.token_table(), model.tokenize, opener + closer), opener, closer
 

@@ -10,6 +10,7 @@ from workers.intake.intake import Intake
 from workers.intake.pooling import PoolingRequest
 from workers.llama.context import Batch, Context, Floats
 from workers.llama.model import Model
+from workers.llama.token_types import TokenTypes
 from workers.messages import Embed, Load, Vectors
 from workers.plan import WorkerPlan
 
@@ -23,8 +24,8 @@ Owners = list[tuple[PoolingRequest, int]]  # for each sequence of a step, whose 
 
 
 class PoolingEngine:
-    def __init__(self, intake: Intake[PoolingRequest], model: Model, plan: WorkerPlan) -> None:
-        self.intake, self._shape = intake, plan.allocation.shape
+    def __init__(self, intake: Intake[PoolingRequest], model: Model, types: TokenTypes, plan: WorkerPlan) -> None:
+        self.intake, self._types, self._shape = intake, types, plan.allocation.shape
         intake.free_places = self._shape.sequences
         self._step_tokens = STEP_TOKENS_GPU if plan.gpus else STEP_TOKENS_CPU
         lanes = 1 if plan.gpus else min(plan.threads, LANES_CPU)
@@ -77,7 +78,11 @@ class PoolingEngine:
             threads = self._free_threads if is_alone else self._free_threads // len(self._idle_lanes)
             (lane := self._idle_lanes.pop()).set_threads(threads)
             self._free_threads -= threads
-            self._running[self._executor.submit(lane.pool, batch)] = lane, threads, owners
+            self._running[self._executor.submit(lane.pool, batch, self._types.embeddings(batch.tokens))] = (
+                lane,
+                threads,
+                owners,
+            )
 
     def _collect(self, future: Future[dict[int, Floats]]) -> None:
         lane, threads, owners = self._running.pop(future)

@@ -80,6 +80,6 @@ class PromptEncoder:
         return prefix + tokens if add_special_tokens and tokens[: len(prefix)] != prefix else tokens
 
 
-def too_long(param: str, count: int | str, context_length: int) -> RequestError:
+def too_long(param: str, count: int | str, context_length: int, advice: str = "Shorten the input.") -> RequestError:
     message = f"{param}: the input has {count} tokens, and this model's maximum context length is {context_length}"
-    return RequestError(f"{message} tokens. Shorten the input.", param, "context_length_exceeded")
+    return RequestError(f"{message} tokens. {advice}", param, "context_length_exceeded")

@@ -67,7 +67,7 @@ class Context:
         self._tokens, self._positions, self._sequence_ids, self._ones = np.ones((4, size), np.int32)
         self._outputs, self._output_count = np.zeros(size, np.int8), 0
         self._id_addresses = self._sequence_ids.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
-        self._batch = C.llama_batch()
+        self._batch: Any = C.llama_batch()
         arrays: dict[str, NDArray[Any]] = {"token": self._tokens, "pos": self._positions, "n_seq_id": self._ones}
         arrays.update(seq_id=self._id_addresses, logits=self._outputs)
         for name, array in arrays.items():
@@ -100,8 +100,10 @@ class Context:
             return np.empty((0, 0), np.float32)
         return _view(C.llama_get_logits(self.handle), self._output_count, self.model.vocabulary_size)
 
-    def pool(self, batch: Batch) -> dict[int, Floats]:
-        """Run one step of whole sequences, and return the pooled vector of each."""
+    def pool(self, batch: Batch, embeddings: Floats | None = None) -> dict[int, Floats]:
+        """Run one step of whole sequences, and return the pooled vector of each. `embeddings` replace its tokens."""
+        if embeddings is not None:
+            self._batch.token, self._batch.embd = None, embeddings.ctypes.data_as(type(self._batch.embd))
         self.launch(batch)
         ids, width = set(batch.sequence_ids), self.model.pooled_width
         vectors = {i: _view(C.llama_get_embeddings_seq(self.handle, i), 1, width)[0].copy() for i in ids}

@@ -1,7 +1,6 @@
 """A loaded model: its weights on their devices, its metadata and its vocabulary."""
 
 import ctypes
-import os
 from collections.abc import Callable
 from ctypes import c_char_p, c_int64, c_void_p
 from functools import cached_property
@@ -13,6 +12,7 @@ import numpy as np
 from workers.errors import StartupError
 from workers.llama.devices import handle_of
 from workers.llama.library import bind, first_error, forget_errors
+from workers.model_file import ModelFile
 from workers.plan import ON_CPU, Offload
 from workers.text.vocabulary import TokenTable
 
@@ -38,7 +38,7 @@ _close_gguf = bind("gguf_free", None, c_void_p)
 class Model:
     def __init__(
         self,
-        path: str,
+        file: ModelFile,
         offload: Offload = ON_CPU,
         pooling: str = "auto",
         on_progress: Callable[[float], None] = lambda _: None,
@@ -53,17 +53,22 @@ class Model:
 
         params = C.llama_model_default_params()
         params.vocab_only, params.no_alloc = vocabulary_only, measure_only
-        params.load_mode = C.LLAMA_LOAD_MODE_NONE  # mapped weights would change when the file is overwritten
+        # Mapped weights would change when the file is overwritten.
+        params.load_mode, params.lazy_mode = C.LLAMA_LOAD_MODE_NONE, C.LLAMA_LAZY_MODE_OFF
         params.progress_callback = C.llama_progress_callback(report)
         self._arrays = _place(params, offload)  # llama.cpp keeps pointers to these
         forget_errors()
-        handle = C.llama_model_load_from_file(os.fsencode(path), params)
+        path, parts = file.path, [part.encode() for part in file.parts]
+        file.check_unchanged()
+        handle = C.llama_model_load_from_splits((c_char_p * len(parts))(*parts), len(parts), params)
+        file.check_unchanged()
         vocab = handle and C.llama_model_get_vocab(handle)
         if not handle or not vocab:
             raise StartupError(f"llama.cpp cannot load {path}: {first_error()}")
-        self.handle, self.offload, self._path, self._vocab, self._pooling = handle, offload, path, vocab, pooling
+        self.handle, self.offload, self.file, self._vocab, self._pooling = handle, offload, file, vocab, pooling
         self.architecture = self.metadata("general.architecture")
         self.vocabulary_size = C.llama_vocab_n_tokens(vocab)
+        self.is_wordpiece = C.llama_vocab_type(vocab) == C.LLAMA_VOCAB_TYPE_WPM
         self.trained_context = C.llama_model_n_ctx_train(handle)
         self.window: int = C.llama_model_n_swa(handle)
         self.is_recurrent = bool(C.llama_model_is_recurrent(handle))
@@ -100,9 +105,11 @@ class Model:
         return int(self.metadata(f"{self.architecture}.{key}") or 0)
 
     def has_tensor(self, *names: str) -> bool:
-        header = _open_gguf(os.fsencode(self._path), _GgufOptions(no_alloc=True))
-        found = bool(header) and any(_find_tensor(header, name.encode()) >= 0 for name in names)
-        _close_gguf(header)
+        found = False
+        for part in self.file.parts:
+            header = _open_gguf(part.encode(), _GgufOptions(no_alloc=True))
+            found |= bool(header) and any(_find_tensor(header, name.encode()) >= 0 for name in names)
+            _close_gguf(header)
         return found
 
     def chat_template(self, name: str | None = None) -> str:
@@ -130,7 +137,6 @@ class Model:
 
         count = ctypes.c_int32()
         suppressed = C.llama_vocab_get_suppress_tokens(vocab, ctypes.byref(count))
-        is_wordpiece = C.llama_vocab_type(vocab) == C.LLAMA_VOCAB_TYPE_WPM
         bos, eos, separator = C.llama_vocab_bos(vocab), C.llama_vocab_eos(vocab), C.llama_vocab_sep(vocab)
         return TokenTable(
             pieces=pieces,
@@ -140,9 +146,9 @@ class Model:
             suppressed=tuple(suppressed[i] for i in range(count.value)),
             bos=bos,
             eos=eos,
-            prefix=(bos,) * (is_wordpiece or C.llama_vocab_get_add_bos(vocab)),
-            suffix=(separator,) if is_wordpiece else (eos,) * C.llama_vocab_get_add_eos(vocab),
-            separator=(separator,) * (not is_wordpiece and C.llama_vocab_get_add_sep(vocab)),
+            prefix=(bos,) * (self.is_wordpiece or C.llama_vocab_get_add_bos(vocab)),
+            suffix=(separator,) if self.is_wordpiece else (eos,) * C.llama_vocab_get_add_eos(vocab),
+            separator=(separator,) * (not self.is_wordpiece and C.llama_vocab_get_add_sep(vocab)),
         )
 
 

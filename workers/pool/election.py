@@ -20,7 +20,8 @@ def elect(directory: RunDirectory) -> subprocess.Popen[bytes] | None:
         return None
     try:
         directory.beat(SUPERVISOR)  # its predecessor's silence is not held against it
-        supervisor = python_module("workers.pool.supervisor", directory.path, pass_fds=[lock])
+        models = {descriptor for plan in directory.plans for descriptor in plan.file.descriptors}
+        supervisor = python_module("workers.pool.supervisor", directory.path, pass_fds=[lock, *models])
         directory.note_supervisor(supervisor.pid)
         return supervisor
     finally:

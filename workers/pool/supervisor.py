@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -47,7 +48,7 @@ class Replica:
                 try:
                     self._start()
                 except (OSError, subprocess.SubprocessError) as error:  # the other workers would die with us
-                    self._back_off(f"The worker for {self.plan.path} could not be started: {error}.", now)
+                    self._back_off(f"The worker for {self.plan.file.path} could not be started: {error}.", now)
         elif (status := self._process.poll()) is not None:
             self._note_death(status, now)
         elif self.is_loading and (ready := self._directory.ready(self._index)) and ready.pid == self._process.pid:
@@ -79,11 +80,14 @@ class Replica:
         # A thread that spins for long at a barrier keeps a core from the very thread that it waits for.
         env["GOMP_SPINCOUNT"] = os.environ.get("GOMP_SPINCOUNT", "60000")
         arguments = self._directory.path, self._index, previous.restarts + 1 if previous else 0
-        self._process = python_module("workers.worker", *arguments, env=env, preexec_fn=tethered(plan.cores))
+        options: dict[str, Any] = {"env": env, "preexec_fn": tethered(plan.cores), "pass_fds": plan.file.descriptors}
+        self._process = python_module("workers.worker", *arguments, **options)
 
     def _note_death(self, status: int, now: float) -> None:
         how = f"was killed by {_SIGNAL_NAMES.get(-status, -status)}" if status < 0 else f"exited with status {status}"
-        reason = self._directory.failure(self._index) or f"The worker for {self.plan.path} {self._killed_for or how}."
+        reason = (
+            self._directory.failure(self._index) or f"The worker for {self.plan.file.path} {self._killed_for or how}."
+        )
         self._killed_for = ""
         if self._ready_at is not None and now - self._ready_at > _STABLE_SECONDS:
             self._backoff = _FIRST_BACKOFF

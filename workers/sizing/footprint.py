@@ -6,6 +6,7 @@ from workers.engine.pooling import LANES_CPU, STEP_TOKENS_CPU, STEP_TOKENS_GPU
 from workers.errors import StartupError
 from workers.llama.context import MAX_SEQUENCES, Context
 from workers.llama.model import Model
+from workers.llama.token_types import TokenTypes
 from workers.llama.usage import usage_of
 from workers.memory.kinds import memory_kind
 from workers.plan import ContextShape, ModelPlan, Offload, Usage
@@ -20,7 +21,7 @@ _LARGE_BATCH_FROM = 32_768  # tokens of cache; a smaller one needs the memory mo
 class Footprint:
     def __init__(self, plan: ModelPlan) -> None:
         self.plan, self.settings = plan, plan.settings
-        self._model = model = Model(plan.path, pooling=self.settings.pooling, measure_only=True)
+        self._model = model = Model(plan.file, pooling=self.settings.pooling, measure_only=True)
         self._measured: dict[tuple[Offload, ContextShape], dict[str, Usage]] = {}
         self.kind, self.generates = memory_kind(model), model.pooling == "none"
         self.is_recurrent = model.is_recurrent or model.is_hybrid
@@ -32,6 +33,7 @@ class Footprint:
             raise StartupError(f"context_length: {plan.name} has no position beyond {self.trained_context}.")
         self.context_length = wanted or min(self.trained_context, self.settings.cache_tokens or MOST_CACHE_TOKENS)
         if not self.generates:
+            TokenTypes(model)  # which refuses a reranker that cannot be right
             self.context_length = min(wanted or _POOLED_CONTEXT, self.trained_context)
 
     def shape(self, offload: Offload, tokens: int, sequences: int = LEAST_SEQUENCES) -> ContextShape:
@@ -61,7 +63,7 @@ class Footprint:
     def _measure(self, offload: Offload, shape: ContextShape) -> dict[str, Usage]:
         if offload != self._model.offload:
             self._model.close()
-            self._model = Model(self.plan.path, offload, self._model.pooling, measure_only=True)
+            self._model = Model(self.plan.file, offload, self._model.pooling, measure_only=True)
         context = Context(self._model, shape)
         usage = usage_of(context)
         context.close()
