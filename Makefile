@@ -1,10 +1,11 @@
 # The first run of any target makes .venv and compiles llama.cpp, which takes a few minutes.
 PYTHON ?= python3
 BIN := .venv/bin
+KIT ?= build/gpu-kit
 # With an NVIDIA GPU and the CUDA toolkit, that one compile is for the GPU.
 CMAKE_ARGS ?= $(shell command -v nvcc >/dev/null && nvidia-smi -L >/dev/null 2>&1 && echo -DGGML_CUDA=on)
 
-.PHONY: serve test test-quick test-clients lint bench
+.PHONY: serve test test-quick test-clients gpu-kit test-gpu lint bench
 
 serve: .venv/has-server
 	$(BIN)/lastword serve $(MODEL) $(ARGS)
@@ -17,6 +18,12 @@ test-quick: .venv/has-test
 
 test-clients: .venv/has-test .venv/has-clients
 	$(BIN)/pytest tests/clients $(ARGS)
+
+gpu-kit:
+	PYTHON=$(PYTHON) tests/gpu/pack.sh $(KIT)
+
+test-gpu:
+	PYTHON=$(PYTHON) tests/gpu/run.sh $(KIT)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

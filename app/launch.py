@@ -18,9 +18,12 @@ from workers.model_file import ModelFile
 from workers.plan import DEVICE_ORDER, ModelPlan, Survey
 from workers.pool.children import python_module, tethered
 from workers.pool.election import elect
-from workers.pool.run_directory import RunDirectory
+from workers.pool.run_directory import SUPERVISOR, RunDirectory
+from workers.pool.watchdog import Watchdog
 from workers.settings import ModelSettings
 from workers.sizing import placement
+
+_POLL_SECONDS = 0.02
 
 
 def served_name(settings: ModelSettings) -> str:
@@ -110,6 +113,7 @@ def start_workers(directory: RunDirectory) -> None:
     """Returns once every worker serves."""
     places = range(len(directory.plans))
     supervisor = elect(directory)
+    watchdog = Watchdog(directory.plans[0].freeze_timeout, _POLL_SECONDS)
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(directory.path)  # read on import
     importlib.import_module("app.factory")  # while the models load, so that a forked HTTP worker serves at once
     while not all(directory.ready(index) for index in places):
@@ -117,4 +121,6 @@ def start_workers(directory: RunDirectory) -> None:
             raise StartupError(failure)
         if supervisor and supervisor.poll() is not None:
             raise StartupError("The supervisor ended before the models were loaded.")
-        time.sleep(0.02)
+        if watchdog.has_expired(directory.last_beat(SUPERVISOR)):
+            raise StartupError("The supervisor froze before the models were loaded.")
+        time.sleep(_POLL_SECONDS)

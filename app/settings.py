@@ -49,7 +49,7 @@ class ServerSettings:
     )
     max_body_mb: int = setting(16, "The largest request body.", least=1)
     log_level: str = setting(
-        "info", "At debug, llama.cpp's own log is shown.", choices=("debug", "info", "warning", "error")
+        "info", "At debug, all of llama.cpp's own log is shown.", choices=("debug", "info", "warning", "error")
     )
 
 

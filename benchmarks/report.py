@@ -3,7 +3,6 @@
 import statistics
 
 from benchmarks.race import OURS
-from benchmarks.rows import ROWS
 
 
 def _median(rounds, key="score"):
@@ -20,7 +19,7 @@ def ratios(by_server):
     }
 
 
-def table(results):
+def table(results, rows):
     names = list(next(iter(results.values())))
     lines = [["Row", "Measures", *names, f"First token, ms: {' / '.join(names)}"], ["---"] * (len(names) + 3)]
     for row, by_server in results.items():
@@ -29,7 +28,8 @@ def table(results):
         peers = [f"{scores[name]} (**{of[name]:.2f}x**)" if name in of else "fails" for name in names[1:]]
         waits = [_median(rounds, "first_token_seconds") for rounds in by_server.values()]
         first = " / ".join(f"{1000 * wait:,.0f}" if wait else "-" for wait in waits) if any(waits) else ""
-        lines.append([row, ROWS[row].__doc__, scores[OURS], *peers, first])
+        busy = _median(by_server[OURS], "busy")
+        lines.append([row, rows[row].__doc__, scores[OURS] + (f", {busy:.0%} busy" if busy else ""), *peers, first])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -43,9 +43,10 @@ def means(results):
         f"{statistics.geometric_mean([r[peer] for r in of.values() if peer in r] or [1]):.2f}x {peer}" for peer in peers
     )
     without_extract = statistics.geometric_mean([value for row, value in worst.items() if row != "extract"] or [1])
+    aside = f", and {without_extract:.2f}x without extract" * ("extract" in worst)
     return (
         f"Geometric mean: {', '.join(each)}. Against the best preset on each row "
-        f"{statistics.geometric_mean(worst.values()):.2f}x, and {without_extract:.2f}x without extract. "
+        f"{statistics.geometric_mean(worst.values()):.2f}x{aside}. "
         f"Lowest row {min(worst.values()):.2f}x."
     )
 

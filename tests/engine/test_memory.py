@@ -175,3 +175,33 @@ def test_a_seeded_request_repeats_to_the_last_bit_however_the_cache_was_used(pat
             rig.run()
             runs.append([choice.logprobs for choice in choices])
         assert runs[0] == runs[1] == runs[2]
+
+
+@every_kind
+def test_drafts_that_hit_and_miss_leave_the_logits_right(paths, rng, name):
+    rig, cold = Rig(paths[name], max_running=4), Cold(paths[name])
+    prompts = [noise(rng, 20) + rng.choices([97, 98], k=30) for _ in range(3)]
+    jobs = [
+        rig.submit([p], 80, logprobs=0, sampling=Sampling(9 * i, logit_bias={97: 99, 98: 99}))
+        for i, p in enumerate(prompts)
+    ]
+    rig.run()
+    for prompt, (choice,) in zip(prompts, jobs, strict=True):
+        cold.check(prompt, choice.tokens, choice.logprobs)
+    assert 0 < rig.load.accepted_tokens < rig.load.drafted_tokens
+
+
+def test_a_sequence_whose_window_may_have_been_purged_in_a_split_step_is_read_again(tmp_path, rng):
+    path = write_random_model(tmp_path / "m.gguf", "gemma3", Shape(layers=2, window=256, context=2048))
+    rig = Rig(path, cache_tokens=8192, max_running=2, speculation=False)
+    histories = [noise(rng, 500), noise(rng, 500)]
+    for history, choice in zip(histories, rig.submit(histories, 20), strict=True):
+        rig.run()
+        history += choice.tokens
+    rig.ask(noise(rng, 270), 250, n=2)  # these share one window, and then nearly fill one each
+    prompts, before = [histories[0] + noise(rng, 110), histories[1] + noise(rng, 220)], rig.load.decoded_tokens
+    choices = rig.submit(prompts, 3, logprobs=0)
+    rig.run()
+    assert rig.load.decoded_tokens - before > 110 + 220 + 110
+    for prompt, choice in zip(prompts, choices, strict=True):
+        Cold(path, 2048).check(prompt, choice.tokens, choice.logprobs)

@@ -318,3 +318,24 @@ def test_a_reply_says_how_long_it_was_in_prefill_and_preempted(paths, rng):
     rig.run()
     assert (low.last.prefill_seconds, high.last.preempted_seconds) == (pytest.approx(2 * 0.02), 0)
     assert low.last.preempted_seconds == pytest.approx(50 * 0.02)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2"])
+def test_an_echoed_prompt_is_scored_once_for_all_its_choices(paths, rng, name):
+    rig, prompt = Rig(paths[name], cache_tokens=4096, max_running=8, speculation=False), noise(rng, 600)
+    choices = rig.submit([prompt], 2, n=20, echo=True, logprobs=0)
+    rig.run()
+    for choice in choices[::6]:
+        Cold(paths[name]).check(prompt[:1], prompt[1:] + choice.tokens, choice.logprobs[1:])
+    assert rig.load.decoded_tokens < 600 + 20 * 3
+
+
+def test_a_request_of_many_long_choices_gives_up_to_half_of_its_places_to_its_callers_other_requests(paths, rng):
+    rig = Rig(paths["llama"], cache_tokens=8192, max_running=8, speculation=False)
+    hog = rig.submit([noise(rng, 5)], 200, n=16)
+    rig.run(until=lambda: hog[7].tokens)
+    others = [rig.submit([noise(rng, 5)], 50)[0] for _ in range(6)]
+    rig.step_sizes(10)
+    assert [bool(choice.tokens) for choice in others] == [True] * 4 + [False] * 2
+    rig.run()
+    assert {len(choice.tokens) for choice in hog} == {200}

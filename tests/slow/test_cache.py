@@ -1,4 +1,4 @@
-"""Whatever the cache shares, evicts or rolls back, the logits are those of a cold run. Each architecture is real."""
+"""Whatever the cache shares, evicts or rolls back, the logits are those of a cold run. Here through the server."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.harness import serving, wait_until
 from tests.support.oracle import TOLERANCE, Cold, noise
-from tests.support.random_models import ARCHITECTURES, write_random_model
+from tests.support.random_models import write_random_model
 
 END_OF_TURN = 256
 FEW_TOKENS = {"97": 9, "98": 9}  # a reply that keeps to two tokens repeats itself, so drafts both hit and miss
@@ -19,7 +19,7 @@ class Served(Cold):
         super().check(prompt, reply.token_ids, [entry["token_logprobs"] for entry in reply.logprobs])
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
+@pytest.fixture(scope="module", params=["llama", "gemma3", "qwen35"])
 def path(request, tmp_path_factory):
     return write_random_model(tmp_path_factory.mktemp("random") / f"{request.param}.gguf", request.param)
 
@@ -90,15 +90,6 @@ def test_choices_and_prompts_share_a_prefix_while_it_is_computed(server, cold):
     for index, reply in enumerate(replies):
         cold.check(prompts[index // 4], reply)
     assert server.workers()[0]["decoded_tokens"] - before < 300 + 12 * (5 + 4 + 4)
-
-
-def test_drafts_that_hit_and_miss_leave_the_logits_right(server, cold):
-    rng = random.Random(5)
-    for temperature in (0, 0, 0.3, 0.3, 1):
-        prompt = noise(rng, 20) + [97, 98] * 10
-        cold.check(prompt, server.ask(completion(prompt, 150, logit_bias=FEW_TOKENS, temperature=temperature)))
-    (worker,) = server.workers()
-    assert 0 < worker["accepted_tokens"] < worker["drafted_tokens"]
 
 
 def test_greedy_tokens_are_the_cold_best_or_a_near_tie(server, cold):

@@ -76,7 +76,7 @@ def patient(options):
 
 @pytest.fixture(scope="module")
 def strict(options):
-    bounds = ("--stall-timeout", 1, "--max-open-requests", 4, "--max-running", 4)
+    bounds = ("--stall-timeout", 1, "--max-open-requests", 4, "--max-running", 2)
     with serving(*options, *bounds, key="batch") as server:
         yield server
         assert "Traceback" not in server.log
@@ -107,7 +107,7 @@ def test_slow_uploads_that_fill_every_slot_give_way(patient, stack, key):
 def test_a_queued_request_gives_its_slot_to_a_better_claim(strict, stack, key):
     for waiting in range(4):
         latest = stack.enter_context(Pending(strict, ENDLESS))
-        wait_for_load(strict, running=4, waiting=waiting)
+        wait_for_load(strict, running=2, waiting=waiting)
     assert refusal(strict, raw("cueraw")).error["code"] == "too_many_open_requests"
     assert strict.ask(chat("cuedirect"), key=key).content == COUNT
     assert latest.outcome() == (503, "too_many_open_requests")

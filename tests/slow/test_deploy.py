@@ -45,12 +45,14 @@ def run(program, *arguments, env=None):
     return result.returncode, result.stdout + result.stderr
 
 
-def filled_in(folder):
-    """The example settings and keys, as an operator would leave them. The secrets are key-0, key-1 and so on."""
+def filled_in(folder, model):
+    """The example settings and keys, filled in, with `model` for each model. The secrets are key-0, key-1 and so on."""
     secrets = iter(range(100))
     keys = re.sub('key = ""', lambda _: f'key = "key-{next(secrets)}"', (DEPLOY / "keys.toml").read_text())
     (folder / "keys.toml").write_text(keys)
-    return shutil.copy(DEPLOY / "lastword.toml", folder)
+    config = re.sub('(?m)^model = ".*"', f'model = "{model}"', (DEPLOY / "lastword.toml").read_text())
+    (folder / "lastword.toml").write_text(config)
+    return folder / "lastword.toml"
 
 
 def test_nginx_outlasts_every_request_and_has_the_same_body_limit():
@@ -76,10 +78,10 @@ def test_every_variable_is_a_setting_and_every_port_is_the_default():
     assert set(re.findall(r"(?:\.1:|\.com:|[Pp]ort(?::| =) |EXPOSE )(\d+)", text)) == {str(DEFAULTS.port)}
 
 
-def test_the_examples_are_refused_until_their_keys_are_filled_in(tmp_path):
+def test_the_examples_are_refused_until_their_keys_are_filled_in(tmp_path, puppet_path):
     status, output = run(LASTWORD, "doctor", "--config", "lastword.toml")
     assert (status, "must be printable ASCII, and not empty" in output) == (1, True)
-    status, output = run(LASTWORD, "doctor", "--config", filled_in(tmp_path))
+    status, output = run(LASTWORD, "doctor", "--config", filled_in(tmp_path, puppet_path))
     assert (status, "with keys" in output, re.findall(r"(\w+)#0", output)) == (0, True, ["chat", "embed"])
 
 
@@ -90,7 +92,7 @@ def test_the_image_does_not_serve_without_a_key():
 
 
 def test_the_units_command_tells_systemd_when_it_is_ready_and_reloads_keys(tmp_path, puppet_path):
-    filled_in(tmp_path)
+    filled_in(tmp_path, puppet_path)
     line = re.search("^ExecStart=(.*)", UNIT, re.MULTILINE)[1].replace("/etc/lastword", str(tmp_path))
     command = [LASTWORD, *shlex.split(line)[1:], puppet_path, "--threads", "1"]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:

@@ -149,14 +149,15 @@ def test_the_run_directory_is_locked_as_systemd_tmpfiles_asks(server):
 def test_a_worker_that_cannot_start_is_retried_ever_more_slowly(puppet_path, tmp_path):
     model = shutil.copy(puppet_path, tmp_path)
     with serving(model, "--max-queue-seconds", 0.5) as server:
-        os.rename(model, tmp_path / "away")
+        stamp = os.stat(model)
+        os.utime(model)  # as if it had been overwritten
         os.kill(*pids(server, "worker"), signal.SIGKILL)
         wait_until(lambda: server.log.count("starts again") >= 3)
         assert re.findall(r"again in (\S+) seconds", server.log)[:3] == ["0.1", "0.2", "0.4"]
-        assert "is not a model that llama.cpp can load" in server.log
+        assert "was overwritten after the server started" in server.log
         with Pending(server, raw("cueraw")) as hopeless:
             assert hopeless.outcome() == (503, "worker_unavailable")
-        os.rename(tmp_path / "away", model)
+        os.utime(model, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
         wait_until(lambda: server.get("/ready").ok, 60)
         assert server.ask(chat("cuedirect")).content == COUNT
 
@@ -167,7 +168,7 @@ def test_a_job_that_a_dead_worker_had_never_gets_503(puppet_path, tmp_path):
         wait_for_load(server, running=1, waiting=0)
         with Pending(server, raw("cueraw")) as suspect:
             wait_for_load(server, running=1, waiting=1)
-            os.remove(model)
+            os.truncate(model, 0)
             kill(*pids(server, "worker"))
             assert suspect.outcome() == (500, "worker_died")
 

@@ -82,7 +82,7 @@ def test_a_model_too_large_for_one_gpu_is_spread_over_two(models, tmp_path):
 @pytest.mark.parametrize(
     ("name", "size_mib", "says"),
     [
-        ("experts", 100, "the experts of"),
+        ("experts", 90, "the experts of"),
         ("experts", 40, "of its 8 layers run on the CPU, which"),
         ("dense", 70, "of its 8 layers"),
     ],
@@ -92,7 +92,7 @@ def test_a_model_too_large_for_its_gpu_moves_experts_and_then_layers_to_the_cpu(
     with serving(models[name], env=gpus.env) as server:
         (worker,) = server.workers()
         assert says in worker["warnings"][-1] in server.log
-        assert (worker["gpu_layers"] == 9) == (0 < worker["cpu_expert_layers"] < 8) == (size_mib == 100)
+        assert (worker["gpu_layers"] == 9) == (0 < worker["cpu_expert_layers"] < 8) == (size_mib == 90)
         assert worker["gpu_layers"] > 0
         assert worker["context_length"] >= 16_384
         check_replies(server, models[name])

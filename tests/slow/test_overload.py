@@ -186,9 +186,9 @@ def test_clients_that_leave_at_any_moment_leak_nothing(server):
 
 
 def test_256_streams_are_held_with_the_default_bounds(puppet_path, stack):
-    with serving(puppet_path) as server:
-        blocker = stack.enter_context(Pending(server, ENDLESS | {"n": 128}))
-        wait_for_load(server, running=64, waiting=0)
+    with serving(puppet_path, "--max-running", 2, "--threads", 1) as server:
+        blocker = stack.enter_context(Pending(server, ENDLESS))
+        wait_for_load(server, running=2, waiting=0)
         with ThreadPoolExecutor(256) as pool:
             replies = [pool.submit(server.ask, chat("cuedirect"), stream=True) for _ in range(256)]
             wait_until(lambda: server.workers()[0]["waiting"] == 256)

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import os
 import subprocess
 from contextlib import suppress
 from functools import cache
@@ -18,7 +19,9 @@ _SOURCE = Path(__file__).with_name("rpc_gpus.cpp")
 @cache
 def _library():
     ggml = llama_source() / "ggml"
-    libraries = Path(importlib.util.find_spec("llama_cpp").origin).with_name("lib")
+    libraries = os.environ.get("LLAMA_CPP_LIB_PATH") or Path(importlib.util.find_spec("llama_cpp").origin).with_name(
+        "lib"
+    )
     # It finds ggml among the libraries that its process has loaded, so one build serves every environment.
     built = PEERS / f"rpc-gpus-{hashlib.sha256(_SOURCE.read_bytes() + bytes(ggml)).hexdigest()[:12]}.so"
     with FileLock(PEERS / "rpc-gpus.lock"):

@@ -6,6 +6,7 @@ They are fetched into the user's cache once, and never into the repository.
 import ast
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -69,6 +70,7 @@ def llama_server():
     build = PEERS / "build"
     if not (build / "bin/llama-server").exists():
         options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{name}=OFF" for name in _CMAKE_OPTIONS)]
+        options += shlex.split(os.environ.get("CMAKE_ARGS", ""))  # as llama-cpp-python was built
         subprocess.run(["cmake", "-S", llama_source(), "-B", build, *options], check=True)
         subprocess.run(["cmake", "--build", build, "-j", str(os.cpu_count()), "-t", "llama-server"], check=True)
     return build / "bin/llama-server"

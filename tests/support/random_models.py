@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
+from tests.support.rewriting import write_out
 from tests.support.scripts import CHATML, CONTROL
 
 # Plain attention, a sliding window, recurrent, two hybrids, a hybrid with a window, and a cache for each sequence.
@@ -28,10 +29,23 @@ class Shape:
     quantized: bool = False
     experts: int = 0
     window: int = WINDOW
+    window_pattern: int = 2  # one layer in so many sees everything
+    head: int = 0
+    state: int = _STATE
+    state_heads: tuple = (2, 2)  # of values and of keys
 
     @property
     def head_width(self):
-        return self.width // self.heads
+        return self.head or self.width // self.heads
+
+
+# The caches of Qwen3-8B, Gemma 3 27B and Qwen3.5-27B, with almost none of their weights.
+_THIN = {"width": 32, "hidden": 32, "vocabulary": 288, "context": 131_072}
+REAL_CACHES = {
+    "llama": Shape(layers=36, heads=32, kv_heads=8, head=128, **_THIN),
+    "gemma3": Shape(layers=62, heads=32, kv_heads=16, head=128, window=1024, window_pattern=6, **_THIN),
+    "qwen35": Shape(layers=64, heads=24, kv_heads=4, head=256, state=128, state_heads=(48, 16), **_THIN),
+}
 
 
 def write_random_model(path, kind, shape=Shape(), seed=0):
@@ -42,11 +56,16 @@ def write_random_model(path, kind, shape=Shape(), seed=0):
     writer.add_block_count(shape.layers)
     writer.add_feed_forward_length(shape.hidden)
     writer.add_head_count(0 if architecture == "mamba" else shape.heads)
+    if shape.head:
+        writer.add_key_length(shape.head)
+        writer.add_value_length(shape.head)
     writer.add_layer_norm_rms_eps(1e-6)
     _add_tokenizer(writer, shape.vocabulary)
     final_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
     tensors = {"token_embd.weight": (shape.vocabulary, shape.width), f"{final_norm}.weight": (shape.width,)}
     tensors["output.weight"] = tensors["token_embd.weight"]
+    if architecture == "gpt2":
+        tensors |= {"position_embd.weight": (shape.context, shape.width), "output_norm.bias": (shape.width,)}
     if architecture == "deepseek4":
         tensors |= {f"output_hc_{name}.weight": size for name, size in _hyper_connection(shape, 4, 1).items()}
     for index, layer in enumerate(globals()[f"_{kind}"](writer, shape)):
@@ -65,10 +84,7 @@ def write_random_model(path, kind, shape=Shape(), seed=0):
             writer.add_tensor(name, gguf.quantize(values, _Q8), raw_dtype=_Q8)
         else:
             writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_out(writer)
     return path
 
 
@@ -91,10 +107,10 @@ def _add_tokenizer(writer, size):
 
 
 def _attention(shape, queries=1, normed=True):
-    width, keys = shape.width, shape.kv_heads * shape.head_width
-    layer = {"attn_q": (queries * width, width), "attn_k": (keys, width), "attn_v": (keys, width)}
+    width, keys, inner = shape.width, shape.kv_heads * shape.head_width, shape.heads * shape.head_width
+    layer = {"attn_q": (queries * inner, width), "attn_k": (keys, width), "attn_v": (keys, width)}
     norms = dict.fromkeys(("attn_q_norm", "attn_k_norm"), (shape.head_width,)) if normed else {}
-    return layer | norms | {"attn_output": (width, width)}
+    return layer | norms | {"attn_output": (width, inner)}
 
 
 def _feed_forward(shape, *norms):
@@ -115,17 +131,28 @@ def _llama(writer, shape):
     return [_attention(shape, normed=False) | feed_forward] * shape.layers
 
 
+def _gpt2(writer, shape):
+    """Its positions are learnt."""
+    writer.add_layer_norm_eps(1e-5)
+    width, hidden = shape.width, shape.hidden
+    layer = {"attn_qkv": (3 * width, width), "attn_output": (width, width), "ffn_norm": (width,)}
+    layer |= {"ffn_up": (hidden, width), "ffn_down": (width, hidden)}
+    return [
+        layer | {f"{name}.bias": size[:1] for name, size in layer.items()} | {"attn_norm.bias": (width,)}
+    ] * shape.layers
+
+
 def _gemma3(writer, shape):
-    writer.add_sliding_window_pattern(2)
+    writer.add_sliding_window_pattern(shape.window_pattern)
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_sliding_window(shape.window)
     return [_attention(shape) | _feed_forward(shape, "ffn_norm", "post_attention_norm", "post_ffw_norm")] * shape.layers
 
 
-def _add_state_space(writer, inner, rank):
+def _add_state_space(writer, inner, rank, state=_STATE):
     writer.add_ssm_conv_kernel(_KERNEL)
     writer.add_ssm_inner_size(inner)
-    writer.add_ssm_state_size(_STATE)
+    writer.add_ssm_state_size(state)
     writer.add_ssm_time_step_rank(rank)
 
 
@@ -152,15 +179,15 @@ def _lfm2_window(writer, shape):
 
 
 def _qwen35(writer, shape):
-    heads, width = 2, shape.width
-    inner = heads * _STATE
-    _add_state_space(writer, inner, heads)
-    writer.add_ssm_group_count(heads)
+    (heads, groups), width = shape.state_heads, shape.width
+    inner, mixed = heads * shape.state, (heads + 2 * groups) * shape.state
+    _add_state_space(writer, inner, heads, shape.state)
+    writer.add_ssm_group_count(groups)
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_rope_dimension_sections([6, 5, 5, 0])
-    delta = {"attn_qkv": (3 * inner, width), "attn_gate": (inner, width), "ssm_conv1d": (3 * inner, _KERNEL)}
+    delta = {"attn_qkv": (mixed, width), "attn_gate": (inner, width), "ssm_conv1d": (mixed, _KERNEL)}
     delta |= {"ssm_dt.bias": (heads,), "ssm_a": (heads,), "ssm_beta": (heads, width), "ssm_alpha": (heads, width)}
-    delta |= {"ssm_norm": (_STATE,), "ssm_out": (width, inner)}
+    delta |= {"ssm_norm": (shape.state,), "ssm_out": (width, inner)}
     mixers = (_attention(shape, queries=2) if index % 4 == 3 else delta for index in range(shape.layers))
     return [mixer | _feed_forward(shape, "post_attention_norm") for mixer in mixers]
 

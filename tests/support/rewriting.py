@@ -1,6 +1,13 @@
-"""Copy a GGUF with some fields or tensors changed."""
+"""Write a GGUF, or copy one with some fields or tensors changed."""
 
 import gguf
+
+
+def write_out(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def rewrite(source, target, fields=None, tensors=None, **writer_options):
@@ -16,8 +23,5 @@ def rewrite(source, target, fields=None, tensors=None, **writer_options):
     for tensor in reader.tensors:
         if (data := tensors.get(tensor.name, tensor.data)) is not None:
             writer.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_out(writer)
     return target

@@ -19,7 +19,7 @@ class Admission:
         self._running, self._waiting, self._cache = running, waiting, cache
 
     def choose(self, places: int, now: float) -> tuple[Sequence | None, Sequence | None]:
-        """The next to run, or else one that must make way for it, or neither."""
+        """The next to run, if any, and one that must first make way, if any."""
         shares = self._shares()
         in_turn = self._waiting.in_turn(shares)
         first, room = next(in_turn), self._room()
@@ -28,13 +28,26 @@ class Admission:
             return first, None
         its_claim = claim(first.job, shares[first.job.caller])
         weaker = [s for s in self._running if claim(s.job, shares[s.job.caller] - 1) < its_claim]
-        freed = sum(len(s.tokens) - s.promised_tokens + _HEADROOM_TOKENS for s in weaker)
+        freed = sum(map(_own_tokens, weaker))
         if weaker and (len(weaker) == len(self._running) or self._fits(first, room + freed)):
             return None, self.weakest()
-        for other in islice(in_turn, _PASSERS_TRIED if has_place else 0):
-            if not other.was_preempted and self._may_pass(other, first, now) and self._fits(other, room):
+        for other in (first, *islice(in_turn, _PASSERS_TRIED)):
+            if other.was_preempted or not (other is first or self._may_pass(other, first, now)):
+                continue
+            if has_place and other is not first and self._fits(other, room):
                 return other, None
+            if (extra := self._extra_choice(other)) and self._fits(other, room + _own_tokens(extra)):
+                return other, extra
         return None, None
+
+    def _extra_choice(self, newcomer: Sequence) -> Sequence | None:
+        """A request that has most of what runs gives a place to one that has none, even of the same caller."""
+        counts = Counter(sequence.request for sequence in self._running)
+        ((request, count),) = counts.most_common(1)
+        if newcomer.request in counts or count <= max(len(self._running) // 2, 2):
+            return None
+        extra = next(sequence for sequence in reversed(self._running) if sequence.request is request)
+        return extra if extra.job.priority <= newcomer.job.priority else None
 
     def weakest(self) -> Sequence:
         shares = self._shares()
@@ -58,3 +71,8 @@ class Admission:
             return True
         later = [other for other in self._running if other.job.arrived > job.arrived]
         return sum(len(s.tokens) + _HEADROOM_TOKENS for s in (first, sequence, *later)) <= self._cache.cells.capacity
+
+
+def _own_tokens(sequence: Sequence) -> int:
+    """The room that it would leave."""
+    return len(sequence.tokens) - sequence.promised_tokens + _HEADROOM_TOKENS

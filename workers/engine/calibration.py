@@ -38,7 +38,7 @@ class _Bench:
     def copy(self) -> tuple[int, float]:
         """The size of the first sequence, and the time to copy it one way."""
         times = []
-        for _ in range(2):
+        for _ in range(3):
             start = self._clock()
             state = self._context.save(0)
             self._context.restore(0, state)

@@ -131,6 +131,7 @@ class GenerationEngine:
                 self._guarded(entry.sequence, entry.sequence.fill_mask)
 
     def _record(self, step: Step, logits: Floats) -> None:
+        spoilt = self._scheduler.take_spoilt(step)
         rows, next_token_rows, row = [], {}, 0
         for entry in step.entries:
             rows.append(row)
@@ -141,7 +142,8 @@ class GenerationEngine:
             row += entry.outputs
         picked = pick_in_groups(next_token_rows, logits)
         for entry, row in zip(step.entries, rows, strict=True):
-            sequence = entry.sequence
+            if (sequence := entry.sequence) in spoilt:
+                continue
             self._guarded(sequence, self._absorb, entry, logits, row, picked.get(sequence, -1))
             self._scheduler.record(entry, self._count_accepted(entry) if entry.drafted else 0)
             if entry.start < sequence.prompt_length:

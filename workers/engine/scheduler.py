@@ -7,7 +7,7 @@ from workers.engine.admission import Admission
 from workers.engine.batcher import Batcher, Budget
 from workers.engine.costs import Costs
 from workers.engine.sequence import Sequence
-from workers.engine.step import Entry, Step
+from workers.engine.step import Entry, Step, with_one_long_entry
 from workers.fairness import FairQueue
 from workers.intake.generation import Request
 from workers.memory.cache import PrefixCache
@@ -23,9 +23,10 @@ class Scheduler:
         self.preemptions = 0
         self._cache, self._clock, self._shape = cache, clock, cache.memory.context.shape
         self._admission, self._batcher = Admission(self.running, self.waiting, cache), Batcher(costs)
-        # These two are lowered when llama.cpp finds no room, until a sequence ends.
+        # These three are tightened when llama.cpp finds no room, until a sequence ends.
         self._places = self._max_running = max_running
         self._step_tokens = self._shape.batch_tokens
+        self._takes_one_long_entry = cache.memory.splits_windows
         self._check_waiting_at = 0.0
 
     @property
@@ -61,11 +62,11 @@ class Scheduler:
             sequence, victim = self._admission.choose(self._places, now)
             if victim:
                 self._preempt(victim)
-            elif sequence and sequence.request.is_wanted(now):
+            if sequence and sequence.request.is_wanted(now):
                 self._dequeue(sequence, was_served=True)
                 self._run(sequence, now)
                 yield sequence
-            else:
+            elif sequence or not victim:
                 self._check_waiting_at = 0.0 if sequence else self._check_waiting_at
                 return
 
@@ -86,6 +87,7 @@ class Scheduler:
         step = self._batcher.plan(
             ready, Budget(tokens, self._shape.outputs, drafting, memory.redoes_drafts), self._clock(), is_steady
         )
+        step = with_one_long_entry(step) if self._takes_one_long_entry else step
         drafters = [entry.sequence.slot for entry in step.entries if entry.drafted]
         cache.make_room(step.size, len(drafters))
         cache.line_up([entry.sequence.slot for entry in step.entries])
@@ -93,6 +95,17 @@ class Scheduler:
             memory.mark(slot)
         self._batcher.note(step)
         return step
+
+    def take_spoilt(self, step: Step) -> set[Sequence]:
+        """Those whose part of the step must be ignored, and who will read their tokens again."""
+        memory = self._cache.memory
+        if not memory.window or step.size == len(step.entries):
+            return set()
+        spoilt = {entry.sequence for entry in step.entries if memory.was_purged(entry.sequence.slot)}
+        for sequence in spoilt:
+            self._cache.start_over(sequence.slot)
+            self._takes_one_long_entry = True
+        return spoilt
 
     def record(self, entry: Entry, accepted: int) -> None:
         """The entry was decoded, and so many of its drafts held."""
@@ -104,6 +117,8 @@ class Scheduler:
         for entry in step.entries:
             if entry.drafted:
                 self._cache.memory.roll_back(entry.sequence.slot, entry.start, entry.start)
+        self.take_spoilt(step)
+        self._takes_one_long_entry = True
         if self._cache.evict_oldest():
             return True
         if step.size > len(self.running):
@@ -123,6 +138,7 @@ class Scheduler:
         self._cache.close(sequence.slot, sequence.beyond_spans if request.task.cache_prompt else None)
         self._forget_if_uncached(request)
         self._places, self._step_tokens = self._max_running, self._shape.batch_tokens
+        self._takes_one_long_entry = self._cache.memory.splits_windows
         if request.choices_ended + 1 == request.choices:
             self._batcher.note_departure(self._clock())
 
@@ -131,12 +147,13 @@ class Scheduler:
         ready, reading = [], set()
         for sequence in self.running:
             slot = sequence.slot
-            if slot.length < len(sequence.tokens) - 1 and slot.length < (limit := sequence.reusable_length):
+            if slot.length < len(sequence.tokens) - 1:
                 if slot.spans in reading:  # another choice is reading the same prompt
                     continue
-                self._cache.catch_up(slot, limit)
-                sequence.note_prompt_progress(from_cache=True)
-                if slot.length < min(limit, sequence.prompt_length - 1):
+                if slot.length < (limit := sequence.reusable_length):
+                    self._cache.catch_up(slot, limit)
+                    sequence.note_prompt_progress(from_cache=True)
+                if not sequence.has_read_prompt or sequence.is_scoring:
                     reading.add(slot.spans)
             if not sequence.is_forcing:
                 ready.append(sequence)

@@ -40,15 +40,19 @@ class Sequence:
         self._cached_tokens = self._prompt_tokens_held = 0
         self._admitted_at: float | None = None
         self._preempted_at = self._preempted_seconds = self._prefill_seconds = 0.0
-        # Tokens up to here need no logits: all of the prompt, unless its logprobs are wanted.
-        self.scored_length = self.prompt_length
+        self._prompt_logprobs: list[Logprob] | None = None  # if wanted and not yet sent; all its choices share them
         if task.echo and task.logprobs is not None:
-            self.scored_length = 1
-            self._logprobs.append(Logprob(request.table.pieces[self.tokens[0]], None))
+            first = [Logprob(request.table.pieces[self.tokens[0]], None)]
+            self._prompt_logprobs = request.prompt_logprobs.setdefault(self.choice // task.n, first)
+
+    @property
+    def scored_length(self) -> int:
+        """Tokens up to here need no logits: all of the prompt, unless its logprobs are wanted."""
+        return len(self._prompt_logprobs) if self._prompt_logprobs else self.prompt_length
 
     @property
     def is_scoring(self) -> bool:
-        return self.scored_length < self.prompt_length
+        return self._prompt_logprobs is not None and len(self._prompt_logprobs) < self.prompt_length
 
     @property
     def is_done(self) -> bool:
@@ -103,8 +107,8 @@ class Sequence:
 
     def score(self, logits: Floats) -> None:
         """`logits` predict the prompt's next unscored token."""
-        self._record_logprob(logits, self.tokens[self.scored_length])
-        self.scored_length += 1
+        assert self._prompt_logprobs
+        self._prompt_logprobs.append(self._logprob(logits, self.tokens[self.scored_length]))
 
     @property
     def sampling_group(self) -> Hashable:
@@ -133,7 +137,7 @@ class Sequence:
             scores = logits if self._alternatives is None else logits.copy()
             token = self.sampler.pick(scores, policy.banned, self._allowed)
         if self._alternatives is not None:
-            self._record_logprob(logits, token)
+            self._logprobs.append(self._logprob(logits, token))
         self.append(token)
 
     def append(self, token: int) -> None:
@@ -149,7 +153,6 @@ class Sequence:
     def expire(self) -> None:
         if not self.is_done:
             self.policy.expire()
-        self.scored_length = self.prompt_length
 
     def take_delta(self, now: float) -> Delta:
         policy = self.policy
@@ -161,7 +164,7 @@ class Sequence:
             self.choice,
             self._echo + policy.take_parts(),
             token_ids,
-            self._logprobs,
+            self._prompt_logprobs + self._logprobs if self._prompt_logprobs else self._logprobs,
             policy.reasoning_tokens,
             self._cached_tokens,
             policy.ending,
@@ -169,6 +172,7 @@ class Sequence:
             self._preempted_seconds,
         )
         self._echo, self._logprobs, self.sent_tokens, self.sent_at = [], [], policy.tokens, now
+        self._prompt_logprobs = None
         return delta
 
     def _accept(self, token: int) -> None:
@@ -177,9 +181,9 @@ class Sequence:
         self.sampler.record(token)
         self.policy.accept(token)
 
-    def _record_logprob(self, logits: Floats, token: int) -> None:
+    def _logprob(self, logits: Floats, token: int) -> Logprob:
         entry = logprob(logits, token, self._alternatives or 0, self.request.table.pieces)
-        self._logprobs.append(entry if self._shown_pieces[token] else entry._replace(is_hidden=True))
+        return entry if self._shown_pieces[token] else entry._replace(is_hidden=True)
 
 
 def pick_in_groups(rows: dict[Sequence, int], logits: Floats) -> dict[Sequence, int]:

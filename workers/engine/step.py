@@ -35,3 +35,10 @@ def next_entry(sequence: Sequence, most: int) -> Entry:
     end = min([start + most, *sequence.slot.stops])
     first_output = sequence.scored_length - 1 if sequence.is_scoring else len(sequence.tokens) - 1
     return Entry(sequence, start, sequence.tokens[start:end], max(0, end - max(start, first_output)))
+
+
+def with_one_long_entry(step: Step) -> Step:
+    """All but the longest are cut to a token."""
+    longest = max(step.entries, key=lambda entry: len(entry.tokens), default=None)
+    entries = (entry if entry is longest else next_entry(entry.sequence, 1) for entry in step.entries)
+    return step._replace(entries=tuple(entries))

@@ -1,14 +1,14 @@
 """Prepare a generating job: all the work that must not hold up a step, done on another thread."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from workers.errors import RequestError
 from workers.intake.intake import JobState
 from workers.intake.prompts import PromptEncoder, too_long
 from workers.memory.spans import Spans, text_span
-from workers.messages import Chat, Generate, Limits, Prompt, Sampling
+from workers.messages import Chat, Generate, Limits, Logprob, Prompt, Sampling
 from workers.policy import Lexicon
 from workers.sampling.adjustments import Bias, Ids, penalized_ids
 from workers.settings import ModelSettings
@@ -50,6 +50,7 @@ class Request:
     scope: Hashable  # only requests of one scope share cached tokens or drafts
     choices_begun: int = 0
     choices_ended: int = 0
+    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)  # by prompt, as far as they are known
 
     @property
     def prompt_tokens(self) -> int:

@@ -99,6 +99,9 @@ class PrefixCache:
         if slot.stops:
             self._note_stop(slot)
 
+    def start_over(self, slot: Slot) -> None:
+        self._cut(slot, 0)
+
     def close(self, slot: Slot, reply: list[int] | None) -> None:
         """Keep the slot for later prompts. `reply` is what has followed its spans, or None to keep nothing."""
         if reply is None or not slot.length:

@@ -26,6 +26,9 @@ class Memory:
     shares_cells: ClassVar = True
     saves_segments: ClassVar = False
     order_varies: ClassVar = True  # which cells a sequence gets depends on more than which are free
+    # When llama.cpp splits a step into passes, placing a later pass can purge window cells that an earlier one still
+    # needs. That cannot happen while only one sequence has several tokens.
+    splits_windows: ClassVar = True
     batches_by_id: ClassVar = False  # llama.cpp makes a pass for each run of consecutive ids
     spare_ids: ClassVar = 0
     ids_for_drafts: ClassVar = 0  # of one sequence, while a step checks them
@@ -75,6 +78,10 @@ class Memory:
             self.context.restore(slot.id, state)
             yield slot
 
+    def was_purged(self, slot: Slot) -> bool:
+        """Whether the step that is not recorded yet lost cells that it needed."""
+        return False
+
     def line_up(self, slots: list[Slot], others: Iterable[Slot]) -> None:
         """Before a step, give its slots the ids that llama.cpp batches best."""
 
@@ -94,7 +101,7 @@ class Memory:
 class AttentionMemory(Memory):
     """Any prefix can be shared, and any stretch saved by itself, so a growing conversation is copied only once."""
 
-    has_states = redoes_drafts = order_varies = False
+    has_states = redoes_drafts = order_varies = splits_windows = False
     saves_segments, spare_ids = True, 1
 
     def earliest(self, slot: Slot, once_saved: bool = False) -> int:
@@ -135,7 +142,7 @@ class WindowMemory(Memory):
     window, and would later attend past the gap without a word. It never gives away one that two sequences hold.
     """
 
-    redoes_drafts = False
+    redoes_drafts = splits_windows = False  # it splits a step only for want of room, which `was_purged` notices
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -183,6 +190,10 @@ class WindowMemory(Memory):
             self.cut(slot, length)
         return length
 
+    def was_purged(self, slot: Slot) -> bool:
+        # The window's oldest cell may have been reused in a later pass, which is in order.
+        return self.context.first_position(slot.id) > self._window_start(slot.spans.position(slot.length)) + 1
+
     def _window_start(self, position: int) -> int:
         return position - position % self.window if self._is_chunked else max(0, position - self.window + 1)
 
@@ -190,7 +201,8 @@ class WindowMemory(Memory):
 class HybridMemory(Memory):
     """Attention in some layers and a recurrent state in the others, as in Qwen3.5. A state is copied when written."""
 
-    ids_for_drafts, order_varies = 1, False
+    ids_for_drafts = 1
+    order_varies = splits_windows = False
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -32,8 +32,8 @@ class Pool:
         for link in self.links:
             link.start()
         repeat("pool", self._tick, _TICK_SECONDS)
-        give_up = time.monotonic() + 1  # a new HTTP process should not answer its first probe with "not ready"
-        while not self.is_ready and time.monotonic() < give_up:
+        give_up = time.monotonic() + 1  # a new HTTP process should know every replica before its first request
+        while not all(link.is_responsive for link in self.links) and time.monotonic() < give_up:
             time.sleep(0.005)
 
     @property
