@@ -29,6 +29,7 @@ from workers.messages import (
     Withdraw,
 )
 from workers.pool.queues import Outbox
+from workers.text.watch import IsClosed
 
 log = logging.getLogger("lastword.worker")
 _NO_QUEUE = QueueBounds(0, 0)
@@ -62,7 +63,7 @@ W = TypeVar("W", bound=Work)
 
 class Intake(Generic[W]):
     def __init__(
-        self, prepare: Callable[[JobState], W], look_up: Callable[[int, Tokenize | Detokenize], Tokens]
+        self, prepare: Callable[[JobState], W], look_up: Callable[[int, Tokenize | Detokenize, IsClosed], Tokens]
     ) -> None:
         self.arrivals: SimpleQueue[W] = SimpleQueue()
         self.free_places = 0  # how many more jobs the engine could start now
@@ -178,7 +179,7 @@ class Intake(Generic[W]):
         job = state.job
         try:
             if isinstance(job.task, Tokenize | Detokenize):
-                state.outbox.put([self._look_up(job.id, job.task)])
+                state.outbox.put([self._look_up(job.id, job.task, lambda: state.closed)])
                 self.close(state)
                 return
             began = time.monotonic()

@@ -10,6 +10,7 @@ from workers.llama.model import Model
 from workers.messages import TRAINED_LENGTH, Detokenize, Embed, Job, Rerank, Tokenize, Tokens
 from workers.text.uncased import UncasedWordPiece
 from workers.text.vocabulary import TooLong
+from workers.text.watch import IsClosed
 
 _MOST_TOKENS_COUNTED = 1 << 20
 _OPENAI_TOKENS = 100_277  # in the vocabulary of its embedding models
@@ -67,12 +68,12 @@ class PoolingPreparer:
             token_lists.append(tokens)
         return PoolingRequest(state, token_lists)
 
-    def look_up(self, job_id: int, task: Tokenize | Detokenize) -> Tokens:
+    def look_up(self, job_id: int, task: Tokenize | Detokenize, is_closed: IsClosed) -> Tokens:
         """A text's tokens are those that would be embedded, so that they can be sent in its place."""
         if isinstance(task, Tokenize) and isinstance(task.prompt, str):
             table, ids = self._table, self._encode(task.prompt, "prompt", _MOST_TOKENS_COUNTED)
             task = Detokenize((*table.prefix, *ids, *table.suffix) if task.add_special_tokens else tuple(ids))
-        return self._prompts.look_up(job_id, task)
+        return self._prompts.look_up(job_id, task, is_closed)
 
     def _cut_length(self, asked: int | None) -> int:
         """The most tokens of an input, its markers included, or 0 if it must not be cut."""
