@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.support.cast import COUNT, TOOLS, chat, raw
 from tests.support.grammar_rig import asking_for, record
 from tests.support.harness import Interrupted, Refused
+from tests.support.scripts import COUNT, TOOLS, chat, raw
 from workers.text import checks
 
 STRING = {"type": "string"}

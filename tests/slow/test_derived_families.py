@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.cast import TOOLS
 from tests.support.grammar_rig import TEMPLATES, family_of
 from tests.support.harness import serving
 from tests.support.parsing import real, said, shown
 from tests.support.puppet import Script, write_puppet
+from tests.support.scripts import TOOLS
 from workers.messages import Chat, Message, Tool, ToolCall
 from workers.text.presets import CALLS
 
