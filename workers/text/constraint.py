@@ -22,7 +22,7 @@ from workers.text.vocabulary import Vocabulary
 from workers.text.watch import IsClosed, Watch, never
 
 T = TypeVar("T")
-_LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(max_items_in_row=8000, verbose_errors=False)  # any key of any branch may come next
 # llguidance does not report a grammar's size, but the memory that it holds follows the time that it took to build.
 _CACHED_GRAMMARS, _CACHED_SECONDS = 64, 1.0
 # llguidance bounds each call. These bound their sum, since all streams wait while the engine's thread is in one.

@@ -126,7 +126,9 @@ class _Writer:
         tokens = [f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>"] if runs else []
         marker = one_of([*tokens, *(rules.markup(mark) for mark in framing.marks if not form.opener.startswith(mark))])
         text = rules.new_name()
-        calling = f"{rules.text_through(form.opener)} {calls} {text * form.opener_written}" if form.opener else None
+        # A model that was not trained on tools would go on to make up their results.
+        after = text * (form.opener_written and dialect.name != "generic")
+        calling = f"{rules.text_through(form.opener)} {calls} {after}" if form.opener else None
         rules.lines.append(
             f"{text}: " + (f"({ANY_TEXT}? {marker})* " if marker else "") + f"{one_of([ANY_TEXT, calling])}"
         )

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime
 from itertools import count
@@ -12,12 +12,14 @@ from jinja2 import Template, TemplateError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 
 from workers.errors import RequestError
 from workers.messages import Json
 from workers.text.watch import Watch
 
 _TICKS_A_CHECK = 64
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _WATCH: ContextVar[tuple[Watch, Iterator[int]] | None] = ContextVar("watch", default=None)
 
 
@@ -50,8 +52,19 @@ def _tick(*_: Any) -> None:
         watched[0].check()
 
 
+class _Sandbox(SandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Most of a long rendering goes into reading messages and flags, which need none of the sandbox's checks."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            with suppress(AttributeError):
+                return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
 # Not the immutable sandbox: Kimi's templates append to lists, and all they can reach is one request's copy.
-_ENVIRONMENT = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+_ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
 _ENVIRONMENT.filters |= {"tojson": _tojson, "tick": _tick}
 _ENVIRONMENT.globals |= {"raise_exception": _raise_exception, "strftime_now": lambda form: f"{datetime.now():{form}}"}
 
@@ -114,3 +127,9 @@ def _leave_early(loop: nodes.For) -> None:
             only.else_ = [nodes.Break()] * (flags not in own)
         case [nodes.If(test=nodes.Getattr(node=nodes.Name(name=flags)), body=[]) as only], []:
             only.body = [nodes.Break()] * (flags not in own)
+        case [
+            nodes.If(
+                body=[nodes.Assign(target=nodes.NSRef(name=flags), node=nodes.Const())], elif_=[], else_=[]
+            ) as only
+        ], []:
+            only.body += [nodes.Break()] * (flags not in own)  # all that the rest could do is to set it again

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote, urldefrag, urljoin
+from urllib.parse import quote, unquote, urldefrag, urljoin
 
 from workers.messages import Json
 from workers.text.dialects import dumps, type_name
@@ -57,6 +57,10 @@ def standard(schema: Json) -> Json:
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
             schema[exclusive] = schema.pop(bound)
+    if isinstance(name := schema.get("$id"), str) and "/" in name.partition("#")[2]:  # generators put a pointer there
+        del schema["$id"]
+    if isinstance(reference := schema.get("$ref"), str):
+        schema["$ref"] = quote(reference, safe="#/:%$~@?&=+,;!*'()")
     if isinstance(schema.get("required"), bool):
         del schema["required"]
     match schema:

@@ -15,7 +15,7 @@ from workers.text.parser import Phase
 from workers.text.vocabulary import GUARD, Vocabulary
 from workers.text.watch import IsClosed, Watch, never
 
-RENDER_SECONDS = 10
+RENDER_SECONDS = 20
 _CONTINUE_HERE = GUARD[::-1]
 _TEXT = {"type": "string", "description": "It."}
 _ASK = Message("user", "Ask.")

@@ -18,7 +18,7 @@ _DRAFTS = (
     jsonschema_rs.Draft4Validator,
 )
 _PLAIN_WORDS = {
-    r"is not present in a registry": "$ref must point inside the schema, because nothing is fetched",
+    r"^Resource '": "$ref must point inside the schema, because nothing is fetched",
     r"Pointer '(.*)' does not exist": r"$ref leads nowhere: #\1",
 }
 
