@@ -238,3 +238,12 @@ def test_a_call_ends_at_its_last_character(name):
     parser = Parser(Expectation(dialect, Phase.OPENING, tools=TOOLS))
     assert Kind.CALL_END not in [part.kind for part in parser.feed(text[:-1])]
     assert parser.feed(text[-1])[-1].kind is Kind.CALL_END
+
+
+def test_a_schema_with_too_many_combinations_is_not_followed_to_the_end(monkeypatch):
+    spelt = []
+    monkeypatch.setattr("workers.text.schemas.dumps", lambda value: spelt.append(value) or repr(value))
+    city = {"allOf": [{"enum": list(range(10_000))}, {"anyOf": [{"minimum": n} for n in range(500)]}]}
+    tools = offered({"weather": {"properties": {"city": city}}})
+    assert read("qwen-xml", xml("city", "7"), tools=tools) == Turn(calls=[("weather", {"city": 7})])
+    assert len(spelt) < 100_000

@@ -155,7 +155,7 @@ class Preparer:
             dialect,
             encoded.phase,
             encoded.after_marker,
-            tools={tool.name: Schema(tool.parameters) for tool in tools},
+            tools={tool.name: Schema(tool.parameters).warmed() for tool in tools},
             enforced=enforced,
             call_required=required,
             has_format=bool(task.format),

@@ -238,7 +238,8 @@ class GrammarCompiler:
         self, demand: Demand, dialect: Dialect | None, param: str, is_closed: IsClosed
     ) -> tuple[Grammar, LLMatcher]:
         has_schemas = demand.tools or (demand.format and demand.format.kind == "json")
-        for deepest in _DEPTHS if has_schemas else (None,):
+        names_only = (0,) * bool(demand.tools)
+        for deepest in _DEPTHS + names_only if has_schemas else (None,):
             watch = Watch(is_closed, _SECONDS_AN_ATTEMPT, TooLarge("too big"))
             try:
                 grammar = write_grammar(demand, dialect, self._vocabulary, deepest, watch.check)

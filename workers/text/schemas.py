@@ -29,6 +29,7 @@ _KINDS |= dict.fromkeys((*_NAMED_SCHEMAS, "dependentRequired"), dict)
 _KINDS |= dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"), int)
 _KINDS |= dict.fromkeys(("$ref", "pattern", "format"), str) | {"type": (str, list)}
 _MOST_COMBINATIONS, _DEEPEST = 32, 64
+_MOST_COLD_CHARS = 4000
 
 
 def with_inner(schema: Json, change: Callable[[Json], Json]) -> Json:
@@ -98,6 +99,14 @@ class Schema:
                 shapes = self._both(shapes, self._open(node, 0))
             self._places[key] = Place(self, shapes)
         return self._places[key]
+
+    def warmed(self) -> "Schema":
+        """Answer now what the parser will ask of a large schema, since it asks on the engine's thread."""
+        if len(str(self.source)) > _MOST_COLD_CHARS:
+            for shape in self.root.shapes:
+                for key in shape.keys if self.spend(len(shape.keys)) else ():
+                    self.root.inside(key).lists("")
+        return self
 
     def spend(self, work: int) -> bool:
         self._work_left -= work
@@ -204,14 +213,17 @@ class Shape:
         """Its only values, if it lists them."""
         if not (lists := [*self.all("enum"), *([value] for value in self.all("const"))]):
             return None
+        bans = [*self._negated("enum"), *([value] for value in self._negated("const"))]
+        bans = [values for values in bans if isinstance(values, list)]
+        if not self.schema.spend(sum(map(len, lists + bans)) // 2):
+            return None
         kept = {dumps(value): value for value in lists[0] if type_name(value) in self._stated_types}
         for other in lists[1:]:
             spellings = set(map(dumps, other))
             kept = {text: value for text, value in kept.items() if text in spellings}
-        for banned in [*self._negated("enum"), *([value] for value in self._negated("const"))]:
-            for value in banned if isinstance(banned, list) else ():
+        for values in bans:
+            for value in values:
                 kept.pop(dumps(value), None)
-        self.schema.spend(sum(map(len, lists)) // 8)
         return list(kept.values())
 
     @cached_property
@@ -271,7 +283,8 @@ class Shape:
         return frozenset() if any(rule is True or rule == {} for rule in self.all("not")) else types
 
     def _negated(self, keyword: str) -> list[Any]:
-        return [rule[keyword] for rule in self.all("not") if _as_dict(rule).keys() - ANNOTATIONS == {keyword}]
+        small = (rule for rule in map(_as_dict, self.all("not")) if len(rule) <= len(ANNOTATIONS))
+        return [rule[keyword] for rule in small if rule.keys() - ANNOTATIONS == {keyword}]
 
 
 class Place:
@@ -316,7 +329,7 @@ def _failing(test: Any) -> Json:
 
 
 def _type_names(stated: Any) -> set[str]:
-    names = set(map(str, stated if isinstance(stated, list) else [stated]))
+    names = set(map(str, stated[:16] if isinstance(stated, list) else [stated]))
     return names | {"integer"} if "number" in names else names
 
 
