@@ -174,3 +174,8 @@ def test_other_servers_switches_for_reasoning_are_honoured(puppet, switch):
         return puppet.post("/tokenize", {"messages": chat("x")["messages"], "tools": TOOLS} | fields).json()["tokens"]
 
     assert tokens(**switch) == tokens(reasoning_effort="none") != tokens()
+
+
+def test_more_messages_than_the_context_has_tokens_are_refused_unrendered(puppet):
+    status, message = refusal_of(puppet, "/v1/chat/completions", {"messages": chat("x")["messages"] * 5000})
+    assert status == 400 and "the input has more than 4096 tokens" in message

@@ -57,6 +57,8 @@ class PromptEncoder:
         if self._template is None:
             message = "messages: this model has no chat template. Use /v1/completions, or set chat_template."
             raise RequestError(message, "messages")
+        if sum(bool(message.content.strip()) for message in prompt.messages) > most_tokens:
+            raise TooLong(most_tokens)  # each is a token at least, so rendering them would only waste time
         rendered = self._template.render(prompt, self._defaults, is_closed)
         tokens = self._encode_text(rendered.text, most_tokens, add_special_tokens)
         return Encoded(tokens, rendered.phase, rendered.after_marker, rendered.prefill)

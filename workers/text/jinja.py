@@ -57,6 +57,8 @@ class _Sandbox(SandboxedEnvironment):
         """Most of a long rendering goes into reading messages and flags, which need none of the sandbox's checks."""
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is dict and attribute == "get":
+            return obj.get
         if type(obj) is Namespace and not attribute.startswith("_"):
             with suppress(AttributeError):
                 return getattr(obj, attribute)
