@@ -110,6 +110,8 @@ class Server:
     def both(self, body, **expected):
         """Ask whole and streamed; the two must be equal, and as expected."""
         if re.search(r'"(tool_choice|strict|response_format|structured_outputs)"', json.dumps(body)):
+            unseeded = self.ask(body)  # as users send it, and so with drafts
+            assert {name: getattr(unseeded, name) for name in expected} == expected
             # A grammar can take a puppet off its script, to where only the same draws give the same tokens.
             body = {"seed": 0} | body
         whole = self.ask(body)
