@@ -205,3 +205,39 @@ def test_a_sequence_whose_window_may_have_been_purged_in_a_split_step_is_read_ag
     assert rig.load.decoded_tokens - before > 110 + 220 + 110
     for prompt, choice in zip(prompts, choices, strict=True):
         Cold(path, 2048).check(prompt, choice.tokens, choice.logprobs)
+
+
+@every_kind
+def test_seeded_choices_that_together_outgrow_the_cache_all_end(paths, rng, name):
+    rig = Rig(paths[name])
+    choices = rig.submit([noise(rng, 600)], 4, n=3, sampling=Sampling(seed=1))
+    for _ in range(60):
+        if not rig.engine.is_idle:
+            rig.step()
+    assert [len(choice.tokens) for choice in choices] == [4] * 3
+
+
+def test_a_history_that_is_rewritten_from_some_turns_back_resumes_there_though_the_host_tier_is_full(paths, rng):
+    rig = Rig(paths["qwen35"], host_cache_mb=1, max_running=4)
+    for _ in range(60):
+        rig.ask([*noise(rng, 100), END, 1], 1)
+    question = prompt = [*noise(rng, 500), END, 1, 2]
+    for _ in range(5):
+        prompt = [*prompt, *rig.ask(prompt, 10).tokens, END, *noise(rng, 40), END, 1, 2]
+    assert checked(rig, Cold(paths["qwen35"]), [*question, *noise(rng, 50)]).cached_tokens == 501
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma3"])
+def test_a_second_question_about_a_long_document_resumes_near_its_end(tmp_path, rng, name):
+    rig = Rig(write_random_model(tmp_path / "m.gguf", name, Shape(layers=4, context=4096)), cache_tokens=4096)
+    document = noise(rng, 2200)
+    cached = [rig.ask([*document, *noise(rng, 99), END, 1], 20).cached_tokens for _ in range(2)]
+    assert cached[0] == 0 < 2300 - 256 <= cached[1]
+
+
+def test_the_beginning_of_a_conversation_that_is_too_long_for_the_host_tier_is_kept(tmp_path, rng):
+    path = write_random_model(tmp_path / "m.gguf", "llama", Shape(width=256, layers=4, heads=1))
+    rig, prompt = Rig(path, host_cache_mb=2), noise(rng, 900)  # which takes 3.5 MiB
+    rig.ask(prompt, 1)
+    rig.ask(noise(rng, 900), 1, cache_prompt=False)
+    assert 400 < checked(rig, Cold(path), prompt).cached_tokens < 512

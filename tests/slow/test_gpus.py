@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -45,15 +46,40 @@ def check_ledger(server, gpus):
 
 
 def test_each_gpu_gets_a_replica_that_sees_only_it_and_fills_it(models, tmp_path):
-    gpus = Gpus(tmp_path, 200, 10, 300, backend="CUDA")
+    gpus = Gpus(tmp_path, 450, 10, 600, backend="CUDA")
     with serving(models["dense"], env=gpus.env | {"CUDA_VISIBLE_DEVICES": "2,0"}) as server:
         roomy, tight = server.workers()
         assert [psutil.Process(w["pid"]).environ()["CUDA_VISIBLE_DEVICES"] for w in (roomy, tight)] == ["2", "0"]
         assert (list(gpus.held(2)), list(gpus.held(0)), gpus.held(1)) == ([roomy["pid"]], [tight["pid"]], {})
-        assert gpus.held(2)[roomy["pid"]] > 0.85 * 300 * MIB
-        assert roomy["context_length"] > tight["context_length"] > 16_384
+        assert gpus.held(2)[roomy["pid"]] > 0.85 * 600 * MIB
+        assert roomy["cache_tokens"] > tight["cache_tokens"] > tight["context_length"] == 65_536
         assert (roomy["gpu_layers"], roomy["warnings"]) == (9, [])
         check_replies(server, models["dense"])
+
+
+def plan_of(tmp_path, sizes_mib, *arguments):
+    """Each worker's name, GPUs and context, and the warnings."""
+    env = clean_environment(Gpus(tmp_path, *sizes_mib).env)
+    text = subprocess.check_output([LASTWORD, "doctor", *arguments], env=env, text=True)
+    return re.findall(r"Worker +(\w+)#\d on (.*), with a context of (\d+)", text), re.findall("Warning +(.*)", text)
+
+
+def test_a_gpu_without_room_is_left_out_and_named(models, tmp_path):
+    workers, (warning,) = plan_of(tmp_path, [4, 450, 4, 450], models["dense"])
+    assert workers == [("dense", "RPC1", "65536"), ("dense", "RPC3", "65536")]
+    assert "Too little memory is free on RPC0, RPC2" in warning
+
+
+def test_a_long_context_comes_before_a_second_replica_unless_a_short_one_is_asked_for(models, tmp_path):
+    assert len(plan_of(tmp_path, [230, 230], models["dense"])[0]) == 1
+    assert len(plan_of(tmp_path, [230, 230], models["dense"], "--context-length", "8192")[0]) == 2
+
+
+def test_two_models_take_a_gpu_each_where_sharing_both_would_cut_their_contexts(models, tmp_path):
+    config = tmp_path / "lastword.toml"
+    config.write_text("".join(f'[[models]]\nmodel = "{models[name]}"\n' for name in SHAPES))
+    workers, warnings = plan_of(tmp_path, [450, 450], "--config", config)
+    assert (sorted(worker[1:] for worker in workers), warnings) == ([("RPC0", "65536"), ("RPC1", "65536")], [])
 
 
 def test_the_default_context_is_the_models_own(models, tmp_path):

@@ -17,6 +17,7 @@ from workers.memory.offloader import Offloader, Prices
 from workers.memory.slot import Cells, Slot
 
 WORTH_WAITING_TOKENS = 8  # a sequence waits a step for another that is about to compute this many of its tokens
+_LEAST_LOOK_BACK, _LOOK_BACK_RATIO = 256, 8
 
 
 class PrefixCache:
@@ -28,6 +29,8 @@ class PrefixCache:
         self._index = PrefixIndex[Slot]()
         self._slots: dict[Slot, None] = {}  # the least recently used first
         self._ticks = count()
+        # Another question about the same long document parts from this one somewhere before its end.
+        self._look_backs = [max(_LEAST_LOOK_BACK, memory.window) * _LOOK_BACK_RATIO**power for power in range(3)]
 
     @property
     def room(self) -> int:
@@ -61,7 +64,8 @@ class PrefixCache:
 
     def catch_up(self, slot: Slot, limit: int) -> None:
         """Take what other slots have computed meanwhile."""
-        if (match := self._matcher(slot, limit).best(self._index, slot.length)).length > slot.length:
+        match = self._matcher(slot, limit).best(self._index, slot.length)
+        if match.length > slot.length and (self._can_share(match) or match.length <= self.room):
             self._cut(slot, 0)
             self._copy(match, slot)
             self._note_stop(slot)
@@ -163,10 +167,13 @@ class PrefixCache:
         self.cells.share(source, slot, source.length)
         self._remove(source)
 
+    def _can_share(self, match: Match) -> bool:
+        return isinstance(match.source, Slot) and self.memory.shares_cells
+
     def _copy(self, match: Match, slot: Slot) -> None:
         if not match.length:
             return
-        if isinstance(source := match.source, Slot) and self.memory.shares_cells:
+        if isinstance(source := match.source, Slot) and self._can_share(match):
             self.cells.share(source, slot, match.length)
         elif self.make_room(match.length):
             self.cells.extend(slot, match.length)
@@ -212,11 +219,14 @@ class PrefixCache:
         for length, is_branch in ((branch, True), (slot.settled_length, False)):
             if length >= slot.length + is_branch and self._offloader.adds_enough(slot, length, is_branch):
                 slot.stops.add(length)
+        unread = slot.settled_length - slot.length
+        slot.stops.update(slot.settled_length - back for back in self._look_backs if back * _LOOK_BACK_RATIO <= unread)
 
     def _note_stop(self, slot: Slot) -> None:
         if slot.length in slot.stops and self.memory.has_states:
             is_exact = slot.length == slot.exact_length
-            self._offloader.checkpoint(slot, not is_exact and slot.length != slot.settled_length, insists=is_exact)
+            is_branch = not is_exact and slot.settled_length - slot.length not in (0, *self._look_backs)
+            self._offloader.checkpoint(slot, is_branch, insists=is_exact)
         slot.stops = {length for length in slot.stops if length > slot.length}
 
     def _cut(self, slot: Slot, length: int, checkpoint: Checkpoint | None = None) -> None:

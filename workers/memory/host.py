@@ -10,6 +10,7 @@ from workers.memory.index import PrefixIndex
 from workers.memory.spans import CELL_BYTES
 
 _BOOKKEEPING_BYTES = 1024
+_THINNING_RATIO = 4
 
 
 @dataclass(eq=False)
@@ -50,6 +51,7 @@ class Checkpoint(Saved):
     """The window or recurrent state at one length. With the cells up to there, a sequence can resume from it."""
 
     is_branch: bool  # several prompts go on from here
+    is_spare: bool = False  # others stand near enough to it
 
     @property
     def state(self) -> State:
@@ -70,10 +72,7 @@ class HostCache:
                 self._drop(superseded)
             self.snapshots.add(entry.scope, entry.key, entry)
         else:
-            # A conversation leaves one behind at every turn, and is unlikely to return to any but the last.
-            for earlier in self.checkpoints.prefixes(entry.scope, entry.key):
-                if not earlier.is_branch:
-                    self.touch(earlier, is_wanted=False)
+            self._thin_out_before(entry)
             self.checkpoints.add(entry.scope, entry.key, entry)
         self.make_room(0)
 
@@ -90,6 +89,20 @@ class HostCache:
     def forget(self, scope: Hashable) -> None:
         for entry in (*self.snapshots.in_scope(scope), *self.checkpoints.in_scope(scope)):
             self._drop(entry)
+
+    def _thin_out_before(self, latest: Checkpoint) -> None:
+        """A conversation leaves one at every turn, and goes back when a template drops the reasoning of past turns.
+
+        Enough stay that going back any distance means reading at most a few times that distance again.
+        """
+        earlier = [each for each in self.checkpoints.prefixes(latest.scope, latest.key) if not each.is_spare]
+        kept_distance = 0
+        for checkpoint, next_length in zip(earlier, [*(each.length for each in earlier[1:]), 0], strict=False):
+            if not checkpoint.is_branch and latest.length - next_length <= _THINNING_RATIO * kept_distance:
+                checkpoint.is_spare = True
+                self.touch(checkpoint, is_wanted=False)
+            else:
+                kept_distance = latest.length - checkpoint.length
 
     def _drop(self, entry: Saved) -> None:
         del self._entries[entry]

@@ -55,8 +55,8 @@ class Memory:
             self.context.restore(slot.id, checkpoint, partial=True)
         self.context.remove(slot.id, slot.spans.position(length))
 
-    def save(self, slot: Slot, start: int) -> list[Segment]:
-        """`start` is 0 unless the kind saves segments."""
+    def save(self, slot: Slot, start: int, stop: int) -> list[Segment]:
+        """`start` and `stop` span all of it, unless the kind saves segments."""
         return [Segment(Blob(self.context.save(slot.id), 0, slot.length), slot.length)]
 
     def restore(self, slot: Slot, segment: Segment, start: int) -> None:
@@ -110,10 +110,10 @@ class AttentionMemory(Memory):
     def copy(self, source: Slot, target: Slot, length: int, checkpoint: State | None) -> None:
         self.context.share(source.id, target.id, 0, target.spans.position(length))
 
-    def save(self, slot: Slot, start: int) -> list[Segment]:
+    def save(self, slot: Slot, start: int, stop: int) -> list[Segment]:
         segments = []
-        for first in range(start, slot.length, _SEGMENT_CELLS):
-            end = min(first + _SEGMENT_CELLS, slot.length)
+        for first in range(start, stop, _SEGMENT_CELLS):
+            end = min(first + _SEGMENT_CELLS, stop)
             self.context.share(slot.id, self._spare_id, slot.spans.position(first), slot.spans.position(end))
             segments.append(Segment(Blob(self.context.save(self._spare_id), first, end), end))
             self.context.remove(self._spare_id)

@@ -30,13 +30,13 @@ class Matcher:
     def best(self, index: PrefixIndex[Slot] | PrefixIndex[Snapshot], known: int) -> Match:
         """The longest match that is worth having for one who has `known` cells, or a match of just those."""
         best = Match(known)
-        if self._checkpoints and not self._memory.has_cells:
-            best = self._better(Match(self._checkpoints[0].length, None, self._checkpoints[0]), best, known)
         for source, common in index.nearest(self._slot.scope, self._slot.spans.key):
             if min(common, self._limit) <= best.length:
                 break
             if (length := min(common, self._limit, source.length)) > best.length:
                 best = self._better(self.resume(source, length), best, known)
+        if self._checkpoints and not self._memory.has_cells:  # last, as it takes room that sharing a slot does not
+            best = self._better(Match(self._checkpoints[0].length, None, self._checkpoints[0]), best, known)
         return best
 
     def promised(self, index: PrefixIndex[Slot]) -> int:

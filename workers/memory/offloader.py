@@ -8,6 +8,7 @@ from workers.memory.slot import Slot
 from workers.memory.spans import CELL_BYTES
 
 LEAST_SAVED_TOKENS = 32  # fewer go unnoticed in a step, and would only fill the host with one-off requests
+_MOST_OF_THE_HOST = 0.9  # for one sequence; of a longer one, the beginning is saved if that can be done
 
 
 class Prices(Protocol):
@@ -46,14 +47,19 @@ class Offloader:
 
     def save(self, slot: Slot, held_elsewhere: int) -> None:
         """`slot` is leaving the device, where others still hold a beginning of it."""
-        memory, host, key = self._memory, self._host, slot.key
+        memory, host, length = self._memory, self._host, slot.length
+        if length - held_elsewhere < LEAST_SAVED_TOKENS:
+            return
+        whole = memory.context.state_bytes(slot.id)
+        if whole > (most := host.capacity_bytes * _MOST_OF_THE_HOST):
+            length = int(length * most / whole) if memory.saves_segments else 0
+        key = slot.spans.key[: length * CELL_BYTES]
         earlier, saved = next(host.snapshots.nearest(slot.scope, key), (None, 0))
-        if (lost := slot.length - max(held_elsewhere, saved)) < LEAST_SAVED_TOKENS:
+        if (lost := length - max(held_elsewhere, saved)) < LEAST_SAVED_TOKENS:
             return
         start = saved if memory.saves_segments else 0
-        whole = memory.context.state_bytes(slot.id)
-        size = whole * (slot.length - start) // slot.length
-        if whole >= host.capacity_bytes or not self.pays(lost, size, copies=2):
+        size = whole * (length - start) // slot.length
+        if not self.pays(lost, size, copies=2):
             return
         segments = []
         for blob, end in earlier.segments if earlier and start else ():
@@ -61,7 +67,8 @@ class Offloader:
             if end >= start:
                 break
         host.make_room(size)
-        host.add(Snapshot(slot.scope, key, segments + memory.save(slot, start), memory.earliest(slot, once_saved=True)))
+        segments += memory.save(slot, start, length)
+        host.add(Snapshot(slot.scope, key, segments, memory.earliest(slot, once_saved=True)))
         for checkpoint in self.checkpoints(slot, slot.length)[:1]:  # the snapshot may be of no use without it
             host.touch(checkpoint)
 

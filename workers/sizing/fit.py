@@ -10,7 +10,8 @@ from workers.sizing.footprint import LEAST_SEQUENCES, MOST_CACHE_TOKENS, Footpri
 from workers.sizing.ledger import Bytes, Ledger, fill
 
 LEAST_CONTEXT = 4096  # weights move to the CPU, which is slow, rather than leave less than this
-USEFUL_CONTEXT = 16_384  # once they must move or spread anyway, they make room for this
+USEFUL_CONTEXT = 16_384  # once they must move anyway, they make room for this
+LONG_CONTEXT = 65_536  # agents need this more than they need another replica
 _CELLS = 256  # llama.cpp rounds a cache up to a multiple
 _CONTEXTS_ON_A_CPU, _CONTEXTS_ON_A_GPU = 4, 256
 _TOKENS_A_SEQUENCE = 6000  # a typical request, by which memory is divided between tokens and sequences' states

@@ -14,16 +14,20 @@ class Ledger:
         self._devices = {device.id: device for device in devices}
 
     def cost(self, usage: Mapping[str, Usage]) -> Bytes:
-        """With a margin on each GPU, for what the driver and its libraries allocate in a worker's process."""
         cost = {place: sum(sizes) for place, sizes in usage.items()}
         for device in [self._devices[place] for place in usage if place != HOST]:
-            cost[device.id] += min(_MOST_MARGIN_BYTES, device.total_bytes // _MARGIN_PART)
+            cost[device.id] += margin(device)
             cost[HOST] += cost[device.id] * device.is_integrated
         return cost
 
     def charge(self, cost: Bytes, times: int = 1) -> None:
         for place, size in cost.items():
             self.left[place] -= size * times
+
+
+def margin(device: Device) -> int:
+    """For what the driver and its libraries allocate in each worker's process."""
+    return min(_MOST_MARGIN_BYTES, device.total_bytes // _MARGIN_PART)
 
 
 def fill(cost: Bytes, allowance: Bytes) -> float:
