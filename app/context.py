@@ -30,7 +30,7 @@ class RequestContext:
         self.uploading_since: float | None = None
         self._socket: socket.socket = request.environ["gunicorn.socket"]
         self._handle: JobHandle | None = None
-        self._is_displaced = False
+        self._is_displaced, self._body_bytes = False, 0
         self._cleanup = ExitStack()
 
     def admit(self, read_body: Callable[[], bytes]) -> bytes:
@@ -40,7 +40,8 @@ class RequestContext:
         self.service.slots.take(self)
         self._cleanup.callback(self.service.slots.give_back, self)
         try:
-            return read_body()
+            self._body_bytes = len(body := read_body())
+            return body
         finally:
             self.uploading_since = None
             if self._is_displaced:
@@ -64,7 +65,8 @@ class RequestContext:
         log.model = service.resolve_model(model)
         deadline = log.arrived + settings.request_timeout
         start_by = min(time.monotonic() + settings.max_queue_seconds, deadline)
-        job = Job(service.pool.new_job_id(), task, log.arrived, start_by, deadline, key.name, key.priority, streamed)
+        job_id, size = service.pool.new_job_id(), self._body_bytes
+        job = Job(job_id, task, log.arrived, start_by, deadline, key.name, key.priority, streamed, size)
 
         def note_start(started: Started) -> None:
             waited, log.prompt_tokens = time.monotonic() - log.arrived, started.prompt_tokens

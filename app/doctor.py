@@ -37,7 +37,6 @@ def _worker(plan: WorkerPlan) -> Iterator[str]:
     yield f"Worker   {plan.label} on {plan.summary}" + (f", on cores {list(plan.cores)}" if plan.cores else "")
     for place, usage in allocation.usage.items():
         yield f"{indent}{place}: " + ", ".join(f"{name} {size_text(size)}" for name, size in usage._asdict().items())
-    if allocation.host_cache_bytes:
-        tier = size_text(allocation.host_cache_bytes)
-        yield f"{indent}The cache holds {allocation.cache_tokens} tokens, and up to {tier} more go to host memory."
+    tier = f", and up to {size_text(allocation.host_cache_bytes)} more go to host memory"
+    yield f"{indent}The cache holds {allocation.cache_tokens} tokens{tier if allocation.host_cache_bytes else ''}."
     yield from (f"Warning  {note}" for note in allocation.notes)

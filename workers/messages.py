@@ -156,6 +156,7 @@ class Job:
     caller: str = ""
     priority: int = 0
     streamed: bool = False  # sets only how often events are sent; the policy never sees it
+    body_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,12 @@ class ModelFile:
         """Paths that lead to these very files, even after others have been moved into their place."""
         return [f"/proc/self/fd/{descriptor}" for descriptor in self.descriptors]
 
+    @property
+    def was_overwritten(self) -> bool:
+        return _stamp(self.descriptors) != (self.size_bytes, self.modified_ns)
+
     def check_unchanged(self) -> None:
-        if _stamp(self.descriptors) != (self.size_bytes, self.modified_ns):
+        if self.was_overwritten:
             raise StartupError(f"{self.path} was overwritten after the server started. Restart the server to serve it.")
 
 

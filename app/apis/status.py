@@ -42,7 +42,9 @@ def _model(name: str) -> Json:
 
 @routes.get("/health")
 def health() -> Response:
-    """200 while the HTTP process answers. Workers that die are replaced from within."""
+    """200 unless only a restart can help. Workers that die are replaced from within."""
+    if current_context().service.pool.needs_restart:
+        raise unavailable("A model has no worker, and its file was overwritten. Restart the server.", "not_ready")
     return json_response({"status": "ok"})
 
 

@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -48,6 +49,19 @@ def test_one_callers_slow_prompts_hold_up_no_other_caller():
     finally:
         may_finish.set()
     assert sorted(arrival(intake).job.id for _ in range(64)) == list(range(64))
+
+
+def test_a_callers_long_histories_do_not_hold_up_its_short_request():
+    may_finish = threading.Event()
+    intake = Intake(lambda state: (not state.job.body_bytes or may_finish.wait()) and prepare(state), None)
+    outbox = connect(intake, ROOMY)
+    try:
+        for number in range(8):
+            intake.receive(replace(job(number), body_bytes=300_000), outbox)
+        intake.receive(job(8), outbox)
+        assert arrival(intake).job.id == 8
+    finally:
+        may_finish.set()
 
 
 def test_an_old_http_process_that_connects_last_does_not_undo_a_reload():

@@ -16,7 +16,7 @@ END
 "$python" -m pip download -q --no-deps --no-binary llama-cpp-python -d "$kit/source" "$(grep llama-cpp <<<"$requirements")"
 # The last line is what llama-cpp-python and its build need.
 "$python" -m pip wheel -q -w "$kit/wheels" -r <(grep -v llama-cpp <<<"$requirements") \
-  diskcache typing-extensions setuptools 'scikit-build-core[pyproject]'
+  diskcache typing-extensions setuptools scikit-build-core
 
 # Without its documents and all but one of its vocabularies, the source is a fifth of the size.
 tar -xzf "$kit"/source/*.tar.gz -C "$kit/source"

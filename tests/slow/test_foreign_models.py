@@ -104,6 +104,7 @@ def test_overwriting_the_file_changes_no_reply_and_no_worker_loads_it(two_versio
     with serving(served) as server:
         shutil.copy(other, served)
         assert server.ask(chat("cuedirect")).content == COUNT
+        assert server.get("/health").ok
         restart_worker(server)
         wait_until(lambda: "was overwritten after the server started" in server.log)
-        assert server.get("/ready").status_code == 503
+        assert server.get("/ready").status_code == server.get("/health").status_code == 503

@@ -111,7 +111,7 @@ def test_a_split_model_serves_and_the_greeting_can_be_pasted(puppet_path, tmp_pa
         assert "greeting-secret" not in server.log
 
 
-def test_the_doctor_reports_and_refuses_as_a_start_would(puppet_path):
+def test_the_doctor_reports_and_refuses_as_a_start_would(puppet_path, tmp_path):
     def doctor(*arguments):
         command = [sys.executable, "-m", "app.cli", "doctor", puppet_path, *arguments]
         return subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
@@ -127,5 +127,8 @@ def test_the_doctor_reports_and_refuses_as_a_start_would(puppet_path):
     )
     huge = doctor("--cache-tokens", str(10**10))
     assert (huge.returncode, "TiB of host memory" in huge.stderr) == (1, True)
+    (template := tmp_path / "broken.jinja").write_text("{% if ")
+    assert "does not compile" in doctor("--chat-template", template).stderr
+    assert "no classifier" in doctor("--pooling", "rank").stderr
     exposed = doctor("--host", "0.0.0.0")
     assert (exposed.returncode, "without a key" in exposed.stderr, "sound" in exposed.stdout) == (1, True, False)

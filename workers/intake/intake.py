@@ -33,7 +33,8 @@ from workers.text.watch import IsClosed
 
 log = logging.getLogger("lastword.worker")
 _NO_QUEUE = QueueBounds(0, 0)
-_PREPARING_THREADS, _MOST_THREADS_FOR_A_CALLER = 32, 4  # so that one caller's slow prompts hold up no other's
+_PREPARING_THREADS, _MOST_THREADS_FOR_A_LANE = 64, 4
+_Lane = tuple[str, int]
 
 
 @dataclass(eq=False)
@@ -74,7 +75,7 @@ class Intake(Generic[W]):
         self._waiting: dict[int, JobState] = {}
         self._waiting_tokens = 0
         self._preparers = ThreadPoolExecutor(_PREPARING_THREADS, "prepare")
-        self._busy_preparers: Counter[str] = Counter()
+        self._busy_preparers: Counter[_Lane] = Counter()
         self._unsent: defaultdict[Outbox, list[Event]] = defaultdict(list)
 
     @property
@@ -146,10 +147,10 @@ class Intake(Generic[W]):
                 state.outbox.put([Failed(job.id, _queue_full())])
                 return
             self._states[job.id] = self._waiting[job.id] = state
-            if self._busy_preparers[job.caller] >= _MOST_THREADS_FOR_A_CALLER:
+            if self._busy_preparers[lane := _lane(job)] >= _MOST_THREADS_FOR_A_LANE:
                 return
-            self._busy_preparers[job.caller] += 1
-        self._preparers.submit(self._prepare_jobs_of, job.caller)
+            self._busy_preparers[lane] += 1
+        self._preparers.submit(self._prepare_jobs_of, lane)
 
     def _displace_for(self, state: JobState) -> bool:
         """Refuse the latest job of a caller with a lesser claim, so that one caller cannot fill the queue for all."""
@@ -165,12 +166,12 @@ class Intake(Generic[W]):
             victim.outbox.put([Failed(victim.job.id, _queue_full())])
         return weakest < own
 
-    def _prepare_jobs_of(self, caller: str) -> None:
+    def _prepare_jobs_of(self, lane: _Lane) -> None:
         while True:
             with self._lock:
-                unprepared = (t for t in self._waiting.values() if not t.has_preparer and t.job.caller == caller)
+                unprepared = (t for t in self._waiting.values() if not t.has_preparer and _lane(t.job) == lane)
                 if (state := next(unprepared, None)) is None:
-                    self._busy_preparers[caller] -= 1
+                    self._busy_preparers[lane] -= 1
                     return
                 state.has_preparer = True
             self._run_preparation(state)
@@ -213,6 +214,11 @@ class Intake(Generic[W]):
     def _leave_queue(self, state: JobState) -> None:
         if self._waiting.pop(state.job.id, None):
             self._waiting_tokens -= state.prompt_tokens
+
+
+def _lane(job: Job) -> _Lane:
+    """A job waits only for its caller's jobs of about its size: up to 8 KB, 128 KB, 2 MB or more."""
+    return job.caller, (job.body_bytes >> 10).bit_length() // 4
 
 
 def _queue_full() -> RequestError:

@@ -30,14 +30,8 @@ class Encoded:
 class PromptEncoder:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         table = model.token_table()
-        source = (
-            Path(settings.chat_template).read_text("utf-8-sig") if settings.chat_template else model.chat_template()
-        )
-        tool_source = "" if settings.chat_template else model.chat_template("tool_use")
-        try:
-            program = Program(source, tool_source, table.text(table.bos), table.text(table.eos))
-        except TemplateError as error:
-            raise StartupError(f"The chat template does not compile ({error}). Give one with chat_template.") from None
+        source, tool_source = template_sources(model, settings)
+        program = compile_template(source, tool_source, table.text(table.bos), table.text(table.eos))
         sources, ends = source + tool_source, list(map(table.text, table.end))
         self.dialect = find_dialect(program.sample, sources, table.special, ends, settings.dialect, settings.reasoning)
         self.vocabulary = Vocabulary(table, model.tokenize, sources + self.dialect.markup)
@@ -80,6 +74,20 @@ class PromptEncoder:
         tokens = self.vocabulary.encode(text, 4 * most_tokens)
         prefix = list(self.vocabulary.table.prefix)
         return prefix + tokens if add_special_tokens and tokens[: len(prefix)] != prefix else tokens
+
+
+def template_sources(model: Model, settings: ModelSettings) -> tuple[str, str]:
+    """The chat template, and any other that is for use with tools."""
+    if settings.chat_template:
+        return Path(settings.chat_template).read_text("utf-8-sig"), ""
+    return model.chat_template(), model.chat_template("tool_use")
+
+
+def compile_template(source: str, tool_source: str, bos: str = "", eos: str = "") -> Program:
+    try:
+        return Program(source, tool_source, bos, eos)
+    except TemplateError as error:
+        raise StartupError(f"The chat template does not compile ({error}). Give one with chat_template.") from None
 
 
 def too_long(param: str, count: int | str, context_length: int, advice: str = "Shorten the input.") -> RequestError:

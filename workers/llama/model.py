@@ -79,6 +79,10 @@ class Model:
     def close(self) -> None:
         C.llama_model_free(self.handle)
 
+    @property
+    def has_classifier(self) -> bool:
+        return self.has_tensor("cls.weight", "cls.output.weight")
+
     @cached_property
     def pooling(self) -> str:
         """How a whole input becomes one vector, or `none` for a model that generates."""
@@ -86,7 +90,7 @@ class Model:
             return self._pooling
         if 0 < (declared := self.count("pooling_type")) < len(POOLINGS):
             return POOLINGS[declared]
-        if self.has_tensor("cls.weight", "cls.output.weight"):  # llama.cpp's converter declares none for these
+        if self.has_classifier:  # llama.cpp's converter declares none for these
             return "rank"
         is_encoder = self.metadata(f"{self.architecture}.attention.causal") == "false"
         return "mean" if is_encoder or not C.llama_model_has_decoder(self.handle) else "none"

@@ -42,8 +42,16 @@ class Pool:
 
     @property
     def is_ready(self) -> bool:
+        return not self._unserved() and not self.is_draining
+
+    @property
+    def needs_restart(self) -> bool:
+        """Whether a model has lost its workers for good."""
+        return any(not link.is_connected and link.plan.file.was_overwritten for link in self._unserved())
+
+    def _unserved(self) -> list[Link]:
         served = {link.plan.name for link in self.links if link.is_responsive}
-        return all(link.plan.name in served for link in self.links) and not self.is_draining
+        return [link for link in self.links if link.plan.name not in served]
 
     def new_job_id(self) -> int:
         return next(self._ids)

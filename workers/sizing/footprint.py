@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from workers.engine.pooling import LANES_CPU, STEP_TOKENS_CPU, STEP_TOKENS_GPU
 from workers.errors import StartupError
+from workers.intake.prompts import compile_template, template_sources
 from workers.llama.context import MAX_SEQUENCES, Context
 from workers.llama.model import Model
 from workers.llama.token_types import TokenTypes
@@ -28,6 +29,9 @@ class Footprint:
         self.layers = model.count("block_count") + 1  # llama.cpp counts the output as one
         self.has_experts = model.count("expert_count") > 1
         self.trained_context = model.trained_context
+        compile_template(*template_sources(model, self.settings))  # so that a fault shows before weights are loaded
+        if model.pooling == "rank" and not model.has_classifier:
+            raise StartupError(f"pooling: {plan.name} has no classifier, so it cannot rank.")
         wanted = self.settings.context_length
         if self.generates and wanted and wanted > self.trained_context and model.has_tensor("position_embd.weight"):
             raise StartupError(f"context_length: {plan.name} has no position beyond {self.trained_context}.")

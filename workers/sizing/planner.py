@@ -34,7 +34,7 @@ class _Replica:
 
 def plan_workers(models: list[ModelPlan], devices: list[Device], free_host_bytes: int) -> list[WorkerPlan]:
     footprints = [Footprint(model) for model in models]
-    if len(models) == 1 or len(devices) < 2:
+    if len(models) < 2 or len(devices) < 2:
         return placement.with_cores(_plan(footprints, devices, free_host_bytes))
     candidates = []
     with suppress(StartupError):
