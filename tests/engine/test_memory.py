@@ -241,3 +241,10 @@ def test_the_beginning_of_a_conversation_that_is_too_long_for_the_host_tier_is_k
     rig.ask(prompt, 1)
     rig.ask(noise(rng, 900), 1, cache_prompt=False)
     assert 400 < checked(rig, Cold(path), prompt).cached_tokens < 512
+
+
+def test_a_model_whose_graph_cannot_pick_outputs_answers_from_its_prompts_last_token(tmp_path, rng):
+    rig, prompt = Rig(write_random_model(tmp_path / "m.gguf", "cogvlm")), noise(rng, 300)
+    cold, warm = (rig.ask(prompt, 3, logprobs=0, sampling=Sampling(temperature=0)) for _ in range(2))
+    assert (warm.cached_tokens, warm.tokens) == (299, cold.tokens)
+    assert warm.logprobs == pytest.approx(cold.logprobs, abs=0.02)

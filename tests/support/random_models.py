@@ -142,6 +142,12 @@ def _gpt2(writer, shape):
     ] * shape.layers
 
 
+def _cogvlm(writer, shape):
+    attention = {"attn_qkv": (3 * shape.width, shape.width), "attn_output": (shape.width, shape.width)}
+    vision = {f"vis_{name.removeprefix('ffn_')}": size for name, size in (attention | _feed_forward(shape)).items()}
+    return [attention | vision | _feed_forward(shape, "ffn_norm")] * shape.layers
+
+
 def _gemma3(writer, shape):
     writer.add_sliding_window_pattern(shape.window_pattern)
     writer.add_head_count_kv(shape.kv_heads)

@@ -65,7 +65,8 @@ class Context:
 
         # llama_decode takes a step as arrays in one call. Its successor takes three calls for every token.
         self._tokens, self._positions, self._sequence_ids, self._ones = np.ones((4, size), np.int32)
-        self._outputs, self._output_count = np.zeros(size, np.int8), 0
+        self._outputs, self._outputs_all = np.zeros(size, np.int8), model.needs_all_outputs
+        self._output_rows: list[int] = []
         self._id_addresses = self._sequence_ids.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
         self._batch: Any = C.llama_batch()
         arrays: dict[str, NDArray[Any]] = {"token": self._tokens, "pos": self._positions, "n_seq_id": self._ones}
@@ -84,9 +85,9 @@ class Context:
         size = self._batch.n_tokens = len(batch.tokens)
         self._tokens[:size], self._positions[:size] = batch.tokens, batch.positions
         self._sequence_ids[:size] = batch.sequence_ids
-        self._outputs[:size] = 0
+        self._outputs[:size] = self._outputs_all
         self._outputs[batch.output_rows] = 1
-        self._output_count = len(batch.output_rows)
+        self._output_rows = batch.output_rows
         self.launching.add(self)
         status = C.llama_decode(self.handle, self._batch)
         self.launching.remove(self)
@@ -95,10 +96,12 @@ class Context:
 
     def collect(self) -> Floats:
         """Wait for the step. Returns a row of logits for each output, which is valid until the next launch."""
-        if not self._output_count:
+        if not (rows := self._output_rows):
             C.llama_synchronize(self.handle)
             return np.empty((0, 0), np.float32)
-        return _view(C.llama_get_logits(self.handle), self._output_count, self.model.vocabulary_size)
+        count = self._batch.n_tokens if self._outputs_all else len(rows)
+        logits = _view(C.llama_get_logits(self.handle), count, self.model.vocabulary_size)
+        return logits[rows] if self._outputs_all else logits
 
     def pool(self, batch: Batch, embeddings: Floats | None = None) -> dict[int, Floats]:
         """Run one step of whole sequences, and return the pooled vector of each. `embeddings` replace its tokens."""

@@ -80,6 +80,11 @@ class Model:
         C.llama_model_free(self.handle)
 
     @property
+    def needs_all_outputs(self) -> bool:
+        """llama.cpp's graph for it ignores which tokens' logits are wanted, and returns a step's first ones."""
+        return self.architecture == "cogvlm"
+
+    @property
     def has_classifier(self) -> bool:
         return self.has_tensor("cls.weight", "cls.output.weight")
 

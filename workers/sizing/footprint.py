@@ -47,6 +47,7 @@ class Footprint:
             return ContextShape(size, _POOLED_SEQUENCES, size, size)
         batch = min(tokens, _LARGE_BATCH_TOKENS if offload.devices and tokens >= _LARGE_BATCH_FROM else _BATCH_TOKENS)
         outputs = min(MAX_SEQUENCES, batch)
+        batch = outputs if self._model.needs_all_outputs else batch
         ids = min(sequences, outputs) if self.kind.has_states else outputs
         return ContextShape(tokens, ids, batch, outputs, self.settings.cache_type)
 
