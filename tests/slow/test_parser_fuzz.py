@@ -25,6 +25,13 @@ def dialect_named(name):
     return named(name) if name in CALLS else real(name).dialect
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _derive_first():
+    """Loading a template can move `random` on, which Hypothesis forbids within a strategy."""
+    for name in DERIVED:
+        real(name)
+
+
 def scraps_of(dialect):
     form = dialect.calls
     holes = {"NAME": "f", "IS_STRING": "true", "ID": "0", "VALUE": "\0"}

@@ -1,9 +1,11 @@
 """Models stray from their templates. The parser reads what is plainly meant, and returns the rest as text."""
 
+import json
+
 import pytest
 
-from tests.support.parsing import Turn, named, offered, parse
-from workers.messages import Kind
+from tests.support.parsing import Turn, named, offered, parse, real, said
+from workers.messages import Kind, Message, Tool, ToolCall
 from workers.text.parser import Expectation, Parser, Phase
 from workers.text.presets import CALLS
 
@@ -63,6 +65,9 @@ def read(dialect, text, by_model=True, **expected):
         ("qwen-xml", f"<tool_call>\n</tool_call>\n<tool_call>\n{XML_CITY}</parameter>\n</function>\n</tool_call>"),
         ("deepseek-v4", f"{DSML_CITY}</｜DSML｜parameter>\n</｜DSML｜inv>\n</｜DSML｜tool_calls>"),
         ("deepseek-v4", f"{DSML_CITY}</｜DSML｜param>\n</invoke>\n</｜DSML｜tool>"),
+        ("qwen-xml", f"<tool_call>\n{XML_CITY}</parameter>\n</parameter>\n</function>\n</tool_call>"),
+        ("qwen-xml", f"<tool_call>\n{XML_CITY}</parameter>\n</param>\n</function>\n</tool_call>"),
+        ("deepseek-v4", f"{DSML_CITY}</｜DSML｜parameter></｜DSML｜parameter>\n</｜DSML｜invoke>"),
         ("lfm", "[weather(city='Oslo')]"),
         ("lfm", '<|tool_call_start|>weather( city = "Oslo", )<|tool_call_end|>'),
         ("glm", "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</tool_call>"),
@@ -99,6 +104,16 @@ def test_a_stray_call_is_read_as_meant(dialect, text):
         ("qwen-xml", "<function>\n  <parameter>1</parameter>\n</function>\n"),
         ("hermes", "Calls start with <tool_call> and end with </tool_call>."),
         ("hermes", "It ends with <tool_call>"),
+        ("hermes", "Close it with </tool_call> at the end."),
+        ("hermes", "Close it with </tool_call>\nand send it."),
+        ("hermes", "</tool_call> closes it, and\n</tool_call> again is one too many."),
+        ("hermes", "Wrap it in <tool_call></tool_call> tags."),
+        ("hermes", "Empty:\n```\n<tool_call>\n</tool_call>\n```"),
+        ("hermes", "```xml\n<tool_call>\n</tool_call>\n```"),
+        ("qwen-xml", "You forgot the closing </function> tag."),
+        ("qwen-xml", "Add this:\n```xml\n  </parameter>\n</function>\n```"),
+        ("qwen-xml", "```xml\n</parameter>\n</function>\n```"),
+        ("qwen-xml", "1. Add:\n   ````md\n   ```\n   </function>\n   ````\n~~~\n</function>"),
         ("hermes", '<tool_call>{"arguments": {"city": "never named'),
         ("hermes", '<tool_call>{"arguments": {"city": "' + "long " * 300 + '"}} but never named'),
         ("hermes", "Models write <think> first and </think> later."),
@@ -132,6 +147,11 @@ def test_what_is_no_call_comes_back_unchanged(dialect, text):
         ("hermes", "</think>\n\nYes", Turn("Yes")),
         ("hermes", "Before.\n<tool_call>\n</tool_call>\nAfter.", Turn("Before.\nAfter.")),
         ("hermes", "Done.</tool_call>", Turn("Done.")),
+        ("hermes", "```\na\n```\n</tool_call>\nDone.", Turn("```\na\n```\nDone.")),
+        ("hermes", "```a``` it is.\n</tool_call>\nDone.", Turn("```a``` it is.\nDone.")),
+        ("hermes", f"{HERMES}</tool_call></tool_call>Done.", Turn("Done.", calls=[OSLO])),
+        ("hermes", f"{HERMES}\nIts </tool_call> is there.", Turn("Its </tool_call> is there.", calls=[OSLO])),
+        ("qwen-xml", f"<tool_call>\n{XML_CITY}</param>\n</function>\n</tool_call>\nOk", Turn("Ok", calls=[OSLO])),
         ("hermes", "Done.\n<tool_call>\n", Turn("Done.")),
         ("hermes", f'{ENVELOPE}\n{{"name": "clock", "arguments": {{}}}}', Turn(calls=[OSLO, CLOCK])),
         ("qwen-xml", "</parameter>\n</function>\n</tool_call>\n\nDone.", Turn("Done.")),
@@ -166,6 +186,9 @@ def xml(key, value):
         ("qwen-xml", xml("city", "\n  indented\n"), {"city": "\n  indented\n"}),
         ("qwen-xml", xml("city", "123"), {"city": "123"}),
         ("qwen-xml", xml("city", "a</parameter> b</function>"), {"city": "a</parameter> b</function>"}),
+        ("qwen-xml", xml("city", "Oslo\n</param>\n<parameter=days>\n3"), {"city": "Oslo", "days": 3}),
+        ("qwen-xml", xml("days", "3\n</parameter>\n</parameter>\n<parameter=city>\nOslo"), {"days": 3, "city": "Oslo"}),
+        ("gemma4", "<|tool_call>call:weather{city:localhost:80}", {"city": "localhost:80"}),
         ("qwen-xml", xml("days", " 3 "), {"days": 3}),
         ("qwen-xml", xml("days", "a few"), {"days": "a few"}),
         ("qwen-xml", xml("days", "NaN"), {"days": "NaN"}),
@@ -187,6 +210,37 @@ def xml(key, value):
 )
 def test_values_are_exact_and_typed_by_the_schema(dialect, text, arguments):
     assert read(dialect, text) == Turn(calls=[("weather", arguments)])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "<doc>\n<param>a</param>\n</function>\n</doc>",
+        "<doc>\n<parameter>a</parameter>\n</function>\n</doc>",
+        "<param>a</param>\n</function>\n</tool>\n</doc>",
+        "<object><param>1</param>",
+        '<parameter name="a">\n1\n</parameter>',
+        "It ends with </parameter>",
+    ],
+)
+def test_a_value_keeps_tags_that_are_like_its_closer(value):
+    assert read("qwen-xml", xml("city", value)) == Turn(calls=[("weather", {"city": value})])
+
+
+def test_a_fence_that_the_prefill_opened_holds_code():
+    assert read("qwen-xml", "</function>\n```", phase=Phase.ANSWER, prefill="```xml\n") == Turn("</function>\n```")
+
+
+@pytest.mark.parametrize("key", ["$filter", "page[size]", "dc:title", "/api/x", "/", "@type", "first name", "a:1"])
+@pytest.mark.parametrize("name", ["LFM2.5-8B-A1B", "google-gemma-4-31B-it", "MiniMax-M3", "Qwen3-Coder"])
+def test_any_key_is_read_as_the_template_writes_it(name, key):
+    for value in ("x", 3, {key: "y", "z": {"b": True, key: "w"}}):
+        arguments = {"#": "before", key: value, "open": {key: value}}
+        schema = {"type": "object", "properties": {each: {} for each in arguments}}
+        message = Message("assistant", tool_calls=(ToolCall("c", "do", json.dumps(arguments)),))
+        text, start = said(real(name), message, (Tool("do", "It.", schema),))
+        expectation = Expectation(real(name).dialect, start.phase, start.after_marker, offered({"do": schema}))
+        assert parse([text], expectation) == parse(text, expectation) == Turn(calls=[("do", arguments)])
 
 
 def test_a_cut_off_call_stays_cut_off_and_shows_no_markup():

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from workers.text.dialects import dumps, type_name
-from workers.text.loose_json import escaped, literal, read_value
+from workers.text.loose_json import Notation, escaped, literal, read_value
 from workers.text.reader import END, SPACE, Ended, Match, Pattern, Reader, Sink, Waits, pattern
 from workers.text.schemas import Place, Schema
 from workers.text.syntax import ARGUMENT_KEYS, BOOKKEEPING_KEYS, FENCE, UNTAGGED_CALL, Syntax
@@ -23,9 +23,9 @@ _END = pattern(f"(?={END})")
 _DEEPEST, _LONGEST_LITERAL = 64, 20_000
 
 
-def read_json_arguments(reader: Reader, write: Sink, syntax: Syntax) -> Waits[None]:
+def read_json_arguments(reader: Reader, write: Sink, syntax: Syntax, declared: Container[str] = ()) -> Waits[None]:
     if (yield from reader.take(_CONTAINER)):
-        yield from read_value(reader, write, syntax.notation)
+        yield from read_value(reader, write, syntax.notation, declared)
     elif (yield from reader.take(_STRING)):  # the object, encoded once more, as OpenAI's own replies have it
         pieces: list[str] = []
         yield from read_value(reader, pieces.append, syntax.notation)
@@ -39,40 +39,70 @@ def read_json_arguments(reader: Reader, write: Sink, syntax: Syntax) -> Waits[No
 def read_arguments(reader: Reader, write: Sink, syntax: Syntax, schema: Schema, enforced: bool) -> Waits[None]:
     """`enforced` says that a grammar shaped the text, so that nothing in it has strayed."""
     if not syntax.calls.member or (yield from reader.take(_OBJECT)):
-        yield from read_json_arguments(reader, write, syntax)
+        yield from read_json_arguments(reader, write, syntax, _keys(schema.root) if syntax.notation.whole_key else ())
+    elif syntax.calls.is_tagged:
+        yield from _Members(reader, write, syntax, enforced).read(schema.root)
     else:
-        first = yield from reader.take(syntax.member)
-        yield from _Members(reader, write, syntax, enforced).read(first, schema.root, is_list=False, depth=0)
+        yield from _read_python_arguments(reader, write, *syntax.python_members(_keys(schema.root)))
+
+
+def _keys(place: Place) -> set[str]:
+    return {key for shape in place.shapes for key in shape.keys}
+
+
+def _read_python_arguments(reader: Reader, write: Sink, start: Pattern, notation: Notation) -> Waits[None]:
+    member = yield from reader.take(start)
+    write("{")
+    while member:
+        write(f"{dumps(member['key'].strip())}: ")
+        yield from read_value(reader, write, notation)
+        member = yield from reader.take(start)
+        write(", " * bool(member))
+    write("}")
 
 
 class _Members:
-    """Reads arguments that the family writes one by one."""
+    """Reads arguments that the family writes one by one, between tags."""
 
     def __init__(self, reader: Reader, write: Sink, syntax: Syntax, enforced: bool) -> None:
         self._reader, self._write, self._syntax, self._enforced = reader, write, syntax, enforced
 
-    def read(self, member: Match | None, place: Place, is_list: bool, depth: int) -> Waits[None]:
+    def read(self, place: Place) -> Waits[None]:
+        yield from self._members((yield from self._next(place, ())), place, (), is_list=False)
+
+    def _members(self, member: Match | None, place: Place, path: tuple[str, ...], is_list: bool) -> Waits[None]:
         self._write("[" if is_list else "{")
         count = 0
         while member:
             key = member["key"].strip()
             self._write(", " * bool(count) + ("" if is_list else f"{dumps(key)}: "))
-            if self._syntax.calls.is_tagged:
-                yield from self._value(member, place.inside(count if is_list else key), depth)
-            else:
-                yield from read_value(self._reader, self._write, self._syntax.value_notation)
-            member, count = (yield from self._reader.take(self._syntax.member)), count + 1
+            yield from self._value(member, place.inside(count if is_list else key), (*path, key))
+            member, count = (yield from self._next(place, path, is_list)), count + 1
         self._write("]" if is_list else "}")
 
-    def _value(self, member: Match, place: Place, depth: int) -> Waits[None]:
+    def _next(self, place: Place, path: tuple[str, ...], is_list: bool = False) -> Waits[Match | None]:
+        """The tag that opens a member of the value at `place`, within the open tags of `path`."""
+        reader, syntax = self._reader, self._syntax
+        member = yield from reader.take(syntax.member)
+        if member or is_list or not syntax.calls.item or "object" not in place.types:
+            return member
+        if not (ahead := (yield from reader.take(syntax.slashed_member))) or (name := ahead["key"][1:]) in path:
+            return None
+        is_closer = not path or self._enforced or (name and any(key.startswith(name) for key in path))
+        if is_closer and not any(ahead["key"] in shape.keys for shape in place.shapes):
+            return None
+        reader.skip(len(ahead["tag"]))
+        return ahead
+
+    def _value(self, member: Match, place: Place, path: tuple[str, ...]) -> Waits[None]:
         reader, syntax, allowed = self._reader, self._syntax, place.types
         if kind := member.groupdict().get("kind"):  # the markup says whether it is a string
             allowed = (allowed & {"string"} if kind in ("true", "string") else allowed - {"string"}) or allowed
         if syntax.framed:
             yield from reader.take(_NEWLINE)
-        if syntax.calls.item and depth < _DEEPEST and (inner := (yield from reader.take(syntax.member))):
+        if syntax.calls.item and len(path) <= _DEEPEST and (inner := (yield from self._next(place, path))):
             is_list = inner["key"] == syntax.calls.item and "array" in allowed
-            yield from self.read(inner, place, is_list, depth + 1)
+            yield from self._members(inner, place, path, is_list)
         elif syntax.calls.has_cdata and "string" in allowed and (yield from reader.take(_CDATA_START)):
             yield from self._string(_CDATA_END)
         elif "string" not in allowed and (yield from reader.take(_CONTAINER)):
@@ -88,7 +118,7 @@ class _Members:
             yield from self._string(end)
             return
         pieces: list[str] = []
-        yield from self._reader.until(end, pieces.append)
+        yield from self._until(end, pieces.append)
         text = "".join(pieces)
         if self._syntax.calls.item and not text and "string" not in allowed and allowed & {"array", "object"}:
             text = "[]" if "array" in allowed else "{}"
@@ -98,8 +128,13 @@ class _Members:
 
     def _string(self, end: Pattern) -> Waits[None]:
         self._write('"')
-        yield from self._reader.until(end, lambda text: self._write(escaped(text)))
+        yield from self._until(end, lambda text: self._write(escaped(text)))
         self._write('"')
+
+    def _until(self, end: Pattern, sink: Sink) -> Waits[None]:
+        if opened := (yield from self._reader.until(end, sink)).groupdict().get("opens"):
+            sink(opened)
+            yield from self._reader.until(self._syntax.quoting_text_end, sink)
 
 
 def read_untagged_calls(reader: Reader, syntax: Syntax, tools: Container[str]) -> Waits[list[tuple[str, str]]]:

@@ -4,6 +4,7 @@ It reads Python literals, bare keys and words, a family's quote token, raw newli
 extra commas. Separators are written anew from each item's place, so whatever finishes is valid.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import regex
@@ -32,6 +33,10 @@ class Notation:
         self.bracket = pattern(f"[][{{}}{opening}{closing}]")
         self.quote = pattern(f"""["']|{token}""")
         self.key_stop = pattern(rf"""[:"']|{token}|(?=[]}},])""")
+        # A family with a quote token writes every key bare, so only the value after it shows where one ends.
+        value = rf"{token}|[{{\[]|(?:{'|'.join(_WORDS)}|-?[0-9][0-9.eE+-]{{0,63}}){SPACE}[,}}]"
+        key = rf"""(?=(?P<key>[^\n"'{{}},<>{END}]{{1,128}}?):{SPACE}(?:{value}))"""
+        self.whole_key = None if quote == '"' else pattern(key)
         self.word_stop = pattern(rf"(?P<quote>{token})|(?P<comma>,)|(?=[]}}\n<{closing}])")
         self.inner_stops = {quote: pattern(token)} | {mark: pattern(rf"[{mark}\\]") for mark in "\"'"}
         self.outer_stops = self.inner_stops | {mark: pattern(rf"\\|{mark}(?={after_string})") for mark in "\"'"}
@@ -64,7 +69,8 @@ class _Container:
         return ": null}" if self.closer == "}" and not self.wants_key else self.closer
 
 
-def read_value(reader: Reader, write: Sink, notation: Notation) -> Waits[None]:
+def read_value(reader: Reader, write: Sink, notation: Notation, declared: Container[str] = ()) -> Waits[None]:
+    """`declared` holds the keys that the value's schema names."""
     stack: list[_Container] = []
     while True:
         yield from reader.until(_ITEM, discard)
@@ -83,8 +89,11 @@ def read_value(reader: Reader, write: Sink, notation: Notation) -> Waits[None]:
             elif quote := (yield from reader.take(notation.quote)):
                 write(parent.separator() + '"')
                 yield from _string(reader, write, (notation.inner_stops if stack else notation.outer_stops)[quote[0]])
+            elif is_key:
+                key = yield from _key(reader, notation, declared if len(stack) == 1 else ())
+                write(parent.separator() + key)
             else:
-                word = yield from _key(reader, notation) if is_key else _word(reader, notation, parent.closer == "}")
+                word = yield from _word(reader, notation, parent.closer == "}")
                 write(parent.separator() + word)
         if not stack:
             return
@@ -98,7 +107,12 @@ def _string(reader: Reader, write: Sink, stop: Pattern) -> Waits[None]:
     write('"')
 
 
-def _key(reader: Reader, notation: Notation) -> Waits[str]:
+def _key(reader: Reader, notation: Notation, declared: Container[str]) -> Waits[str]:
+    if notation.whole_key and (ahead := (yield from reader.take(notation.whole_key))):
+        key = ahead["key"]
+        if key in declared or key.partition(":")[0] not in declared:  # `time:12:30` may only lack its quotes
+            reader.skip(len(key))
+            return dumps(key.strip())
     pieces: list[str] = []
     yield from reader.until(notation.key_stop, pieces.append)
     return dumps("".join(pieces).strip())

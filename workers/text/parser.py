@@ -15,6 +15,7 @@ from workers.messages import Kind, Part
 from workers.text.arguments import read_arguments, read_json_arguments, read_untagged_calls
 from workers.text.dialects import CHANNEL_REASONING, PIECE, TAG, TELLTALE, TOOL_NAME, Dialect, Reasoning
 from workers.text.loose_json import read_value
+from workers.text.prose import Prose
 from workers.text.reader import END, SPACE, Ended, Match, Reader, Waits, pattern
 from workers.text.schemas import Schema
 from workers.text.syntax import (
@@ -86,8 +87,9 @@ class Parser:
         self._in_markup = expectation.call_required  # what is held now is markup, should the reply end
         self._shown: set[Kind] = set()
         dialect = expectation.dialect
-        self._openers = syntax_of(dialect.calls).quoted_openers if dialect and expectation.tools else set()
-        self._recent_text, self._quotes_markup = "", False
+        self._prose = Prose(syntax_of(dialect.calls).quoted_openers if dialect and expectation.tools else ())
+        self._prose.add(expectation.prefill)
+        self._follows_call = False
         self._reader = Reader()
         self._parts: list[Part] = []
         self._coroutine = self._reply()
@@ -218,15 +220,22 @@ class Parser:
         return bool(calls)
 
     def _skip_empty_markup(self, syntax: Syntax, start: Match) -> Waits[bool]:
-        """Drop closing tags that close nothing, or a block that holds no call."""
-        if self._quotes_markup or self.phase is not Phase.ANSWER:
+        """Drop closing tags that close nothing, or a block that holds no call, but never from a sentence or code."""
+        prose = self._prose
+        if prose.quotes_markup or prose.is_in_fence or "```" in start[0] or self.phase is not Phase.ANSWER:
             return False
-        is_first = Kind.TEXT not in self._shown
-        if start.groupdict().get("stray") or (start["opener"] and (yield from self._reader.take(syntax.empty_block))):
+        is_first, begins_line = Kind.TEXT not in self._shown, prose.begins_line(start[0])
+        if start.groupdict().get("stray"):
+            is_alone = begins_line and start["ends_line"] is not None
+            is_empty = is_alone or self._follows_call or start["ends_reply"] is not None
+        else:
+            is_markup = begins_line or self._follows_call or TELLTALE.search(start[0])
+            block = syntax.empty_block if is_markup else syntax.empty_block_at_line_end
+            is_empty = bool(start["opener"] and (yield from self._reader.take(block)))
+        if is_empty:
             yield from self._skip_blank_lines() if is_first else ()
             return True
-        is_alone = start["opener"] and (is_first or "\n" in start[0])
-        return bool(is_alone and (yield from self._reader.take(_ENDING)))
+        return bool(start["opener"] and begins_line and (yield from self._reader.take(_ENDING)))
 
     def _calls(self, dialect: Dialect, start: Match) -> Waits[bool]:
         """Read the calls that `start` begins, or show it as text and return False if it begins none."""
@@ -262,7 +271,7 @@ class Parser:
             yield from reader.take(pattern(SPACE + regex.escape(dialect.reasoning.close)))
         # Stay in the call until what follows is clear, so that half an opener is dropped if the reply ends there.
         yield from reader.take(pattern(f"(?={SPACE}{syntax.opener})"))
-        self.in_call = False
+        self.in_call, self._follows_call = False, True
         return True
 
     def _head(self, syntax: Syntax) -> Waits[tuple[Match | None, str]]:
@@ -359,9 +368,9 @@ class Parser:
         if text:
             self._shown.add(kind := self._text_kind)
             self._add(kind, text)
-            if kind is Kind.TEXT and self._openers and not self._quotes_markup:
-                recent = self._recent_text + text
-                self._recent_text, self._quotes_markup = recent[-64:], any(map(recent.__contains__, self._openers))
+            self._follows_call = False
+            if kind is Kind.TEXT:
+                self._prose.add(text)
 
     def _add(self, kind: Kind, text: str) -> None:
         self._parts.append(Part(kind, text))

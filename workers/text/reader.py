@@ -50,7 +50,7 @@ class Reader:
         while not self.whole and _doubt(expected).match(self.text, partial=True):
             yield from self._wait()
         if match := expected.match(self.text):
-            self._consume(match.end())
+            self.skip(match.end())
         return match
 
     def until(self, wanted: Pattern, sink: Sink) -> Waits[Match]:
@@ -64,9 +64,9 @@ class Reader:
             if start:
                 sink(self.text[:start])
             if match and not match.partial:
-                self._consume(match.end())
+                self.skip(match.end())
                 return match
-            self._consume(start)
+            self.skip(start)
             yield from self._wait()
 
     def rest(self, sink: Sink) -> Waits[None]:
@@ -76,7 +76,7 @@ class Reader:
             yield
         raise Ended
 
-    def _consume(self, length: int) -> None:
+    def skip(self, length: int) -> None:
         if self.consumed is not None:
             self.consumed.append(self.text[:length])
         self.text = self.text[length:]

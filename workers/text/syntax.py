@@ -1,6 +1,7 @@
 """The parser's patterns, derived from a dialect's forms. Whitespace between a form's pieces is free."""
 
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, lru_cache
 
 import regex
 
@@ -9,7 +10,11 @@ from workers.text.loose_json import Notation
 from workers.text.reader import END, SPACE, Pattern, pattern
 
 _QUOTE = "[\"']"
-_ANY_KEY = r'(?!/)[^<>"\n]{1,256}?'
+_ANY_KEY = r'(?!(?<=<)/)[^<>"\n]{1,256}?'
+_SLASHED_KEY = r'/(?!/)[^<>"\n]{0,255}?'
+_PYTHON_KEY = rf"""[^\s=,()'"<>\[\]{{}}{END}][^\n=,()'"<>{END}]{{0,127}}"""
+_PLAIN_KEY = pattern(r"[$@]?[\w.-]{1,128}")
+_MOST_ODD_KEYS = 64
 _HOLES = {
     "NAME": f"(?P<name>{TOOL_NAME})",
     "ID": r"[\w-]{1,64}",
@@ -20,6 +25,7 @@ _HOLES = {
 }
 _CLOSING_TAG = regex.compile(r"(?P<prefix>.*)</(?P<namespace>.*[:|｜] ?)?(?P<word>[a-z_]{3,})>")
 _NOT_QUOTED = "(?![`'\".,;:)])"  # prose that speaks of a tag goes on in one of these ways
+_LINE_END = rf"(?=[ \t\r]{{0,32}}[\n{END}])"
 ARGUMENT_KEYS = ("arguments", "parameters", "args")
 BOOKKEEPING_KEYS = ("type", "id", "tool_call_id")
 FENCE = rf"(?:```[a-z_]{{0,16}}{SPACE})"
@@ -84,9 +90,11 @@ class Syntax:
         self.calls = calls
         self.opener = regex.escape(calls.opener) or "(?!)"
         tail = calls.tail.lstrip().removeprefix("}") if _is_envelope(calls.head) else calls.tail
-        markers = [_nearly(piece) for piece in PIECE.findall(f"{tail} {calls.closer}") if len(piece) > 2]
+        ending = [piece for piece in PIECE.findall(f"{tail} {calls.closer}") if len(piece) > 2]
+        self._markers = markers = list(map(_nearly, ending))
         self._compile_heads(calls, markers)
-        self._compile_members(calls, markers)
+        if calls.is_tagged:
+            self._compile_members(calls, markers, either(*map(loosely, ending[-1:])))
 
         # Spare brackets, separators and fences between the arguments and the markup that follows them.
         self.litter = pattern(rf"(?:{SPACE}(?:[]}},;]|```)){{1,4}}?(?={SPACE}{either(self.opener, *markers, END)})")
@@ -98,9 +106,11 @@ class Syntax:
 
         tags = TAG.findall(f"{calls.member.partition('VALUE')[2]} {tail} {calls.closer}")
         closers = f"(?:{SPACE}{either(*map(_nearly, tags))}){{1,6}}+"
-        self.stray_closers = closers + _NOT_QUOTED if tags else ""
+        place = f"(?:(?P<ends_reply>(?={SPACE}{END}))|(?P<ends_line>{_LINE_END})|{_NOT_QUOTED})"
+        self.stray_closers = closers + place if tags else ""
         nothing = rf"{SPACE}(?:\[{SPACE}\]|\{{{SPACE}\}})"
-        self.empty_block = pattern(f"(?:(?:{nothing})?{closers}|{nothing}){_NOT_QUOTED}")
+        empty = f"(?:(?:{nothing})?{closers}|{nothing})"
+        self.empty_block, self.empty_block_at_line_end = pattern(empty + _NOT_QUOTED), pattern(empty + _LINE_END)
         # Once an answer has shown one of these, the closing tags that follow belong to its text.
         words = [tag["word"] for tag in map(_CLOSING_TAG.fullmatch, tags) if tag]
         self.quoted_openers = {calls.opener, *(f"<{word[:3]}" for word in words)} - {""}
@@ -125,28 +135,46 @@ class Syntax:
         repeats = own == envelope or "," in (calls.between or "")
         self.next_head = pattern(f"{SPACE}(?:[,;]{SPACE})?{either(*marked, *[own] * repeats)}")
 
-    def _compile_members(self, calls: Calls, markers: list[str]) -> None:
+    def _compile_members(self, calls: Calls, markers: list[str], last_marker: str) -> None:
         before, _, after = calls.member.partition("VALUE")
-        if not calls.is_tagged:
-            key = r"[\w.-]{1,128}"
-            self.member = pattern(f"{SPACE}(?:,{SPACE})?(?P<key>{key}){SPACE}=")
-            # These templates escape nothing, so a quote ends a string only before the call's next part.
-            follows = rf"{SPACE}(?:,{SPACE}{key}{SPACE}=|,?{SPACE}\){SPACE}(?:[]<{END}]|,{SPACE}{TOOL_NAME}\())"
-            self.value_notation = Notation(f"(?={either(*markers)})", after_string=follows)
-            return
-        self.member = pattern(SPACE + loosely(before))
+        member, marker, closer = loosely(before), either(*markers), after.strip()
+        self.member = pattern(SPACE + member)
+        # Where a key is its own tag, one that begins with a slash opens with what looks like a closing tag.
+        slashed = member.replace(_ANY_KEY, _SLASHED_KEY) * bool(calls.item)
+        self.slashed_member = pattern(f"(?=(?P<tag>{SPACE}(?!{marker}){either(slashed)}))")
         self.framed = before.endswith("\n")
-        exact = regex.escape(after.strip()).replace("KEY", _ANY_KEY)
-        newline, value_end = r"\n?" * self.framed, either(exact, *_closing(after)[:1] * bool(TAG.match(after.strip())))
+        exact = regex.escape(closer).replace("KEY", _ANY_KEY)
+        newline, value_end = r"\n?" * self.framed, either(exact, *_closing(after)[:1] * bool(TAG.match(closer)))
         self.value_end = pattern(SPACE + value_end)
-        self.value_notation = Notation(f"(?={either(value_end, *markers)})")
+        self.value_notation = Notation(f"(?={either(value_end, marker)})")
+
         # A closing tag counts only where markup follows it, so that a value can quote one.
-        follows = f"(?={SPACE}{either(loosely(before), *markers, END, exact * bool(calls.item))})"
-        call_end = f"{either(*markers)}(?:{SPACE}{either(*markers)}){{0,2}}{SPACE}{either(self.opener, END)}"
-        next_call = f"{either(*markers)}{SPACE}{either(*self.line_heads)}"
-        unclosed = rf"\n(?={loosely(before)})|\n?(?={call_end}|{next_call})"
-        self.enforced_text_end = pattern(newline + exact + follows)
-        self.text_end = pattern(f"{newline}{value_end}{follows}|{unclosed}")
+        follows = f"(?={SPACE}{either(member, marker, END, exact * bool(calls.item), slashed)})"
+        ends = [newline + exact + follows]
+        self.enforced_text_end = pattern(ends[0])
+        # One that is shortened, or that the value itself opened, counts only where the call truly goes on or ends.
+        call_end = f"{marker}(?:{SPACE}{marker}){{0,2}}{SPACE}{either(self.opener, END)}"
+        next_call = f"{marker}{SPACE}{either(*self.line_heads)}"
+        surely = either(member, END, f"(?:{marker}{SPACE}){{0,2}}{last_marker}", call_end, next_call)
+        sure_ends = [f"{newline}{value_end}(?={SPACE}{surely})", rf"\n(?={member})|\n?(?={call_end}|{next_call})"]
+        if _CLOSING_TAG.fullmatch(closer) and not calls.item:
+            doubled = "\n" * self.framed + f"{exact}(?:{SPACE}{value_end}){{1,3}}{follows}"
+            ends += [doubled, f"(?P<opens>{regex.escape(closer.replace('</', '<').removesuffix('>'))})"]
+        self.text_end, self.quoting_text_end = pattern(either(*ends, *sure_ends)), pattern(either(*sure_ends))
+
+    def python_members(self, declared: Iterable[str]) -> tuple[Pattern, Notation]:
+        """What begins an argument of a Python call, and how its value is written, given the tool's own keys."""
+        odd = sorted({key for key in declared if 0 < len(key) <= 128 and not _PLAIN_KEY.fullmatch(key)})
+        return _python_members(either(*self._markers), *odd[:_MOST_ODD_KEYS])
+
+
+@lru_cache(maxsize=64)
+def _python_members(marker: str, *odd_keys: str) -> tuple[Pattern, Notation]:
+    key = either(*map(regex.escape, odd_keys), _PLAIN_KEY.pattern)
+    # These templates escape nothing, so a quote ends a string only before the call's next part.
+    follows = rf"{SPACE}(?:,{SPACE}{key}{SPACE}=|,?{SPACE}\){SPACE}(?:[]<{END}]|,{SPACE}{TOOL_NAME}\())"
+    member = pattern(f"{SPACE}(?:,{SPACE})?(?P<key>{key}|{_PYTHON_KEY}){SPACE}=")
+    return member, Notation(f"(?={marker})", after_string=follows)
 
 
 syntax_of = cache(Syntax)
