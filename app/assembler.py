@@ -13,6 +13,7 @@ from typing import NamedTuple
 from flask import Response
 
 from app import metrics, reply_size
+from app.checked import check_schemas
 from app.context import RequestContext, current_context
 from app.json_output import json_response
 from app.request_log import RequestLog
@@ -65,6 +66,13 @@ class Choice:
     @property
     def calls(self) -> list[Block]:
         return [block for block in self.blocks if block.kind is Kind.CALL]
+
+    @property
+    def unchecked(self) -> list[tuple[str, str]]:
+        """What a finished choice has still to have checked against its schemas."""
+        if not self.ending or (prefill := self.ending.check_after) is None:
+            return []
+        return [(call.name, call.text) for call in self.calls] or [("", prefill + self.text_of(Kind.TEXT))]
 
     def absorb(self, delta: Delta) -> list[Change]:
         self.deltas += 1
@@ -179,10 +187,14 @@ def _assemble(context: RequestContext, handle: JobHandle, wire: Wire) -> Iterato
             if event.logprobs:
                 reply_size.check(reply.task, reply.prompt_tokens, reply.completion_tokens)
                 wire.absorb_logprobs(choice, event)
+            unfinished -= event.ending is not None
+            if event.ending and (stream or not unfinished):  # a whole reply's choices share one check
+                ended = [choice] if stream else reply.choices
+                check_schemas(reply.task, (text for each in ended for text in each.unchecked))
             if stream:
                 for frame in wire.frames(choice, changes, event):
                     unwritten += frame
-            if not (unfinished := unfinished - (event.ending is not None)):
+            if not unfinished:
                 break
         if event is None or len(unwritten) > _WRITE_BYTES:
             now = time.monotonic()

@@ -3,15 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 
-from app.apis.checked import check_schemas
 from app.assembler import Block, Change, Choice, Wire
-from workers.messages import Delta, Json
+from workers.messages import Delta
 
 
 class BlockwiseWire(Wire):
-    @abstractmethod
-    def whole_body(self) -> Json: ...
-
     @abstractmethod
     def first_frames(self) -> Iterable[bytes]: ...
 
@@ -28,13 +24,7 @@ class BlockwiseWire(Wire):
     def choice(self) -> Choice:
         return self.reply.choices[0]
 
-    def whole(self) -> Json:
-        check_schemas(self.reply.task, self.reply.choices)
-        return self.whole_body()
-
     def frames(self, choice: Choice, changes: list[Change], delta: Delta) -> Iterator[bytes]:
-        if delta.ending:
-            check_schemas(self.reply.task, [choice])
         if choice.deltas == 1:
             yield from self.first_frames()
         for block, text, is_new in changes:

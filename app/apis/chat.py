@@ -119,10 +119,10 @@ class ChatBody(Conversation, OpenAiBody):
     top_logprobs = Integer(0, MAX_TOP_LOGPROBS)
     verbosity = ignored()
     modalities, audio = Unsupported(["text"], why=TEXT_ONLY), Unsupported(why=TEXT_ONLY)
-    functions, function_call = Unsupported(instead="tools"), Unsupported("none", "auto", instead="tool_choice")
     echo = Unsupported(False, instead="/v1/completions")
     web_search_options = Unsupported()
-    system = Unsupported(instead="a system message")
+    system, instructions = (Unsupported(instead="a system message") for _ in range(2))
+    output_format = Unsupported(instead="response_format")
     skip_special_tokens = Unsupported(True, instead="/v1/completions")
 
 

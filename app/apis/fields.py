@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 import orjson
-from marshmallow import EXCLUDE, Schema, ValidationError, fields, post_load, pre_load, validate
+from marshmallow import EXCLUDE, Schema, ValidationError, fields, missing, post_load, pre_load, validate
 
 from workers.messages import Json
 from workers.text.dialects import TOOL_NAME
@@ -25,6 +25,8 @@ STATELESS = "This server stores nothing: send the whole conversation each time."
 TEXT_ONLY = "This server takes text only: no images, audio or files."
 UNSEEN = "[An image or a file was here. You can read only text, so say so if it matters.]"
 MEDIA_TYPES = ("image", "image_url", "input_image", "file", "input_file", "input_audio", "audio_url", "video_url")
+_LIKE_CONTENT = ("text", "parts", "message", "body", "output", "result", "results", "response", "value", "data")
+_EMPTY: tuple[Any, ...] = (None, "", [], {})
 _INT64 = 2**63 - 1
 
 
@@ -163,22 +165,24 @@ MEDIA = dict.fromkeys(MEDIA_TYPES, MediaPart)
 
 
 def refuse_latest_media(messages: Any, param: str) -> None:
-    """The user's latest message is the one that the client can still change. `messages` are as they were sent."""
+    """The user's latest turn, of one message or several, is the one that the client can still change."""
     index = len(messages) - 1 if isinstance(messages, list) else -1
     while index >= 0 and messages[index].get("role") in ("system", "developer", "assistant"):  # or a prefill
         index -= 1
-    content = messages[index].get("content") if index >= 0 and messages[index].get("role") == "user" else None
-    for place, part in enumerate(content if isinstance(content, list) else ()):
-        source = part.get("source") if part["type"] == "document" else {"type": "text"}
-        if part["type"] in MEDIA_TYPES or source["type"] != "text":
-            raise ValidationError({param: {index: {"content": {place: {"type": [TEXT_ONLY]}}}}})
+    while index >= 0 and (role := messages[index].get("role")) in ("user", "system", "developer"):
+        content = messages[index].get("content") if role == "user" else None
+        for place, part in enumerate(content if isinstance(content, list) else ()):
+            source = part.get("source") if part["type"] == "document" else {"type": "text"}
+            if part["type"] in MEDIA_TYPES or source["type"] != "text":
+                raise ValidationError({param: {index: {"content": {place: {"type": [TEXT_ONLY]}}}}})
+        index -= 1
 
 
 def refuse_misspelt_content(given: Json, known: Mapping[str, Any]) -> None:
     """For a message that has turned out empty."""
     for name in list(given)[:64]:
-        is_like_content = name in ("text", "parts", "message") or get_close_matches(name[:16].lower(), ["content"])
-        if name not in known and given[name] and is_like_content:
+        is_like_content = name in _LIKE_CONTENT or get_close_matches(name[:16].lower(), ["content"])
+        if name not in known and given[name] not in _EMPTY and is_like_content:
             raise ValidationError(f"Missing, and {name[:64]} is not a field of a message.", "content")
 
 
@@ -212,13 +216,14 @@ class Unsupported(fields.Field[Any]):
     """A field of some other server's that would change the reply. Only its no-op values are accepted."""
 
     def __init__(self, *no_ops: Any, instead: str = "", why: str = "") -> None:
-        self._no_ops: tuple[Any, ...] = (*no_ops, "", [], {})
+        self._no_ops: tuple[Any, ...] = (*no_ops, *_EMPTY)
         self._message = f"Not supported. {f'Use {instead}.' if instead else why}".strip()
         super().__init__(metadata={"description": self._message, "deprecated": True})
 
-    def _deserialize(self, value: Any, *_: Any, **__: Any) -> None:
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> Any:
         if value not in self._no_ops:
             raise ValidationError(self._message)
+        return missing
 
 
 def ignored() -> fields.Raw:

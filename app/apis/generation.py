@@ -37,6 +37,8 @@ T = TypeVar("T")
 ANY_OBJECT = {"type": "object"}
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _MOST_CHOICE_OPTIONS = 10_000
+_ONE_TEMPLATE = "Only the server's chat_template setting replaces a template."
+PLAIN_TEXT = {"type": "text"}
 _grammar_text = validate.Length(1, MAX_SCHEMA_BYTES)
 
 
@@ -88,7 +90,7 @@ class GenerationBody(Body):
     frequency_penalty = Number(-2, 2)
     repetition_penalty = Number(0.01, 100)
     logit_bias = LogitBias(metadata={"type": "object", "additionalProperties": {"type": "number"}})
-    seed = Integer(-(2**63), 2**64 - 1)
+    seed, random_seed = (Integer(-(2**63), 2**64 - 1) for _ in range(2))
     min_tokens = Integer()
     ignore_eos = Boolean()
     stop = Either({str: stop_strings().inner, list: stop_strings()})
@@ -107,6 +109,11 @@ class GenerationBody(Body):
     guided_json, guided_regex, guided_choice, guided_grammar, grammar, json_schema, format, regex, ebnf = (
         Unsupported(instead="structured_outputs") for _ in range(9)
     )
+    response_schema = Unsupported(instead="structured_outputs")
+    do_sample = Unsupported(True, instead="a temperature of 0")
+    stop_regex = Unsupported(instead="stop")
+    samplers = Unsupported(why="Their order is fixed. Give top_k, top_p, min_p and temperature.")
+    template = Unsupported(why=_ONE_TEMPLATE)
     options = Unsupported(why="Give temperature, max_tokens and the like at the top level.")
     lora, lora_path = Unsupported(), Unsupported()
     typical_p, typ_p, tfs_z, length_penalty = (Unsupported(1) for _ in range(4))
@@ -154,7 +161,10 @@ class ConversationBody(Body):
     thinking_budget_tokens, reasoning_budget_tokens, thinking_token_budget = (Integer(-1) for _ in range(3))
     answer_reserve_tokens = Integer()
     documents = Unsupported(why="Put their text in a message.")
-    chat_template = Unsupported(why="Only the server's chat_template setting replaces a template.")
+    chat_template = Unsupported(why=_ONE_TEMPLATE)
+    raw = Unsupported(False, instead="/v1/completions")
+    reasoning_format = Unsupported("auto", "deepseek", "parsed", why="Reasoning always comes apart from the answer.")
+    functions, function_call = Unsupported(instead="tools"), Unsupported("none", "auto", instead="tool_choice")
 
 
 def json_text(arguments: str | Json) -> str:
@@ -219,7 +229,8 @@ def make_task(body: Json, prompts: tuple[Prompt, ...], **translated: Any) -> Gen
     stop = values.get("stop_sequences") or values.get("stop", ())
     values["stop"] = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
     values["unset_sampling"] = frozenset(field.name for field in dataclasses.fields(Sampling)) - values.keys()
-    values["seed"] = None if values.get("seed") == -1 else values.get("seed")  # as llama.cpp's clients ask for none
+    seed = values.get("seed", values.get("random_seed"))
+    values["seed"] = None if seed == -1 else seed  # as llama.cpp's clients ask for none
     values["top_k"] = max(values.get("top_k", 0), 0)
     spellings = ("thinking_budget_tokens", "reasoning_budget_tokens", "thinking_token_budget")
     thinking = body.get("thinking", {})

@@ -45,7 +45,7 @@ def count_tokens(body: Json) -> Response:
 
 
 class MessagesWire(BlockwiseWire):
-    def whole_body(self) -> Json:
+    def whole(self) -> Json:
         return self._message() | {"content": list(map(_whole_block, self.choice.blocks))} | self._ending()
 
     def first_frames(self) -> Iterator[bytes]:

@@ -30,6 +30,7 @@ from app.apis.fields import (
 )
 from app.apis.generation import (
     EFFORTS,
+    PLAIN_TEXT,
     AnswerFormat,
     ConversationBody,
     FunctionTool,
@@ -164,6 +165,9 @@ class CountTokensBody(ConversationBody):
 
 class MessagesBody(CountTokensBody, GenerationBody):
     max_tokens = Integer()
+    max_completion_tokens, max_output_tokens = (Unsupported(instead="max_tokens") for _ in range(2))
+    response_format = Unsupported(PLAIN_TEXT, instead="output_config.format")
+    n, logprobs = Unsupported(1, instead="/v1/chat/completions"), Unsupported(False, instead="/v1/chat/completions")
     compaction = Unsupported(why="Ask for a summary in a message.")
 
 

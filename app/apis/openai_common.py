@@ -8,7 +8,6 @@ from typing import Any
 
 from marshmallow import fields, post_load
 
-from app.apis.checked import check_schemas
 from app.apis.errors import openai_error
 from app.apis.fields import MAX_CHOICES, Body, Boolean, Integer, JsonObject, Unsupported, ignored
 from app.apis.generation import AnswerFormat, GenerationBody, make_format, make_task
@@ -107,7 +106,6 @@ class OpenAiWire(Wire):
         """The choice's part of each chunk for `delta`. The last gets the token ids and the ending."""
 
     def whole(self) -> Json:
-        check_schemas(self.reply.task, self.reply.choices)
         choices = [
             {
                 "index": choice.index,
@@ -120,8 +118,6 @@ class OpenAiWire(Wire):
         return self._envelope(self.whole_object, choices) | {"usage": self._usage()} | self._only_prompt_ids()
 
     def frames(self, choice: Choice, changes: list[Change], delta: Delta) -> Iterator[bytes]:
-        if delta.ending:
-            check_schemas(self.reply.task, [choice])
         chunks = self.chunk_choices(choice, changes, delta)
         if self.reply.task.return_token_ids:
             chunks[-1] |= self._ids(choice, delta.token_ids, with_prompt=choice.deltas == 1)

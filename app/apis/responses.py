@@ -41,7 +41,7 @@ class ResponsesWire(BlockwiseWire):
     def __init__(self, body: Json, offers: dict[str, Offer]) -> None:
         self._body, self._offers, self._numbers = body, offers, count()
 
-    def whole_body(self) -> Json:
+    def whole(self) -> Json:
         reply, ending = self.reply, self.choice.ending
         assert ending
         is_cut = ending.finish_reason == "length"
@@ -86,7 +86,7 @@ class ResponsesWire(BlockwiseWire):
         yield self._event("response.output_item.done", {"output_index": block.index, "item": self._item(block)})
 
     def last_frames(self) -> Iterator[bytes]:
-        response = self.whole_body()
+        response = self.whole()
         yield self._event(f"response.{response['status']}", {"response": response})
 
     def error_frames(self, error: RequestError) -> Iterator[bytes]:

@@ -26,6 +26,7 @@ from app.apis.fields import (
 )
 from app.apis.generation import (
     EFFORTS,
+    PLAIN_TEXT,
     AnswerFormat,
     ConversationBody,
     FunctionTool,
@@ -176,13 +177,17 @@ class ResponsesBody(GenerationBody, ConversationBody):
     previous_response_id, conversation, prompt = (Unsupported(why=STATELESS) for _ in range(3))
     input = Either({str: fields.String(), list: Items(_ITEM, MAX_MESSAGES, least=1)}, required=True)
     instructions = fields.String()
-    max_output_tokens = Integer(1)
+    max_output_tokens, max_tokens = Integer(1), Integer(1)
+    max_completion_tokens = Unsupported(instead="max_output_tokens")
     tools = Items(_TOOL, MAX_TOOLS, load_default=list)
     tool_choice = Either({str: one_of("none", "auto", "required"), dict: _CHOSEN}, load_default="auto")
     reasoning = fields.Nested(ReasoningOptions, load_default=dict)
     text = fields.Nested(TextOptions, load_default=dict)
     include = Items(fields.String(validate=_check_include), MAX_CONTENT_PARTS)
     top_logprobs = Unsupported(0, instead=_FOR_LOGPROBS)
+    response_format = Unsupported(PLAIN_TEXT, instead="text.format")
+    system = Unsupported(instead="instructions")
+    n, logprobs = Unsupported(1, instead="/v1/chat/completions"), Unsupported(False, instead=_FOR_LOGPROBS)
     background = Unsupported(False, why=STATELESS)
     truncation, context_management, max_tool_calls = ignored(), ignored(), ignored()
     stream_options, prompt_cache_options, client_metadata = ignored(), ignored(), ignored()

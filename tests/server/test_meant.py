@@ -67,6 +67,15 @@ def test_a_miss_is_an_error_in_the_other_apis_too(puppet, api):
     assert "failed the check" in last and "response.completed" not in last and "end_turn" not in last
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_miss_is_not_counted_as_finished(puppet, stream):
+    missed = chat("cuejson", **asking_for(TRIP | {"not": record(city={"const": "Oslo"}, days={})}))
+    before = puppet.metric("vllm:request_success_total"), puppet.metric("lastword_endings_total")
+    with pytest.raises((Interrupted, Refused), match="failed the check"):
+        puppet.ask(missed, stream=stream)
+    assert (puppet.metric("vllm:request_success_total"), puppet.metric("lastword_endings_total")) == before
+
+
 def test_a_pattern_that_never_ends_fails_only_its_own_request(puppet):
     pid = puppet.workers()[0]["pid"]
     hostile = {"const": "a" * 60 + "!", "pattern": "^(?=(a*)*\\1b)"}
@@ -121,6 +130,17 @@ def test_only_an_image_in_the_latest_turn_is_refused(puppet, api):
     assert status == 400 and "[3].content[0].type: This server takes text only" in message
 
 
+@pytest.mark.parametrize("api", ["chat/completions", "responses", "messages"])
+def test_the_latest_turn_may_be_several_messages(puppet, api):
+    body = seeing_an_image(api, "latest")
+    (turns,) = body.values()
+    turns += [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is in it?"}]
+    status, message = refusal_of(puppet, f"/v1/{api}", body)
+    assert status == 400 and "[3].content[0].type: This server takes text only" in message
+    turns += [{"role": "assistant", "content": "I cannot see it."}, {"role": "user", "content": "Say cueplain"}]
+    assert COUNT in puppet.post(f"/v1/{api}", body).text
+
+
 def test_the_model_is_told_of_the_image(puppet):
     tokens = puppet.post("/tokenize", seeing_an_image("chat/completions", "result")).json()["tokens"]
     assert "<tool_response>[An image or a file was here." in puppet.post("/detokenize", {"tokens": tokens}).text
@@ -132,6 +152,8 @@ def test_the_model_is_told_of_the_image(puppet):
         ({"role": "user", "contents": "Hi"}, "content: Missing, and contents is not"),
         ({"role": "assistant", "Content": "Hi"}, "content: Missing, and Content is not"),
         ({"role": "tool", "text": "Hi"}, "content: Missing, and text is not"),
+        ({"role": "tool", "tool_call_id": "a", "output": "Hi"}, "content: Missing, and output is not"),
+        ({"role": "tool", "tool_call_id": "a", "result": 0}, "content: Missing, and result is not"),
         ({"role": "system", "body": "Hi"}, "content: Missing"),
         ({"role": "user", "content": [{"type": "text", "content": "Hi"}]}, "content[0].text: Missing"),
     ],
@@ -150,6 +172,14 @@ def test_a_message_that_a_typo_leaves_empty_is_refused(puppet, message, words):
         ("dynatemp_range", 0.5, 0.0),
         ("format", "json", ""),
         ("options", {"temperature": 0}, {}),
+        ("do_sample", False, True),
+        ("stop_regex", "a+", []),
+        ("response_schema", {"type": "object"}, {}),
+        ("template", "{{ .Prompt }}", ""),
+        ("raw", True, False),
+        ("samplers", ["top_k"], []),
+        ("reasoning_format", "none", "auto"),
+        ("functions", [{"name": "clock"}], []),
     ],
 )
 @pytest.mark.parametrize("api", ["chat/completions", "responses", "messages"])
@@ -158,6 +188,32 @@ def test_other_servers_fields_are_refused_unless_they_change_nothing(puppet, api
     assert COUNT in puppet.post(f"/v1/{api}", body | {name: no_op}).text
     status, message = refusal_of(puppet, f"/v1/{api}", body | {name: value})
     assert status == 400 and message.startswith(f"{name}: Not supported.")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "no_op"),
+    [
+        ("response_format", {"type": "json_object"}, {"type": "text"}),
+        ("n", 2, 1),
+        ("logprobs", True, False),
+        ("max_completion_tokens", 2, None),
+    ],
+)
+@pytest.mark.parametrize("api", ["responses", "messages"])
+def test_chats_own_fields_are_refused_elsewhere_with_what_to_use(puppet, api, name, value, no_op):
+    body = {"input" if api == "responses" else "messages": chat("cueplain")["messages"]}
+    assert COUNT in puppet.post(f"/v1/{api}", body | {name: no_op}).text
+    status, message = refusal_of(puppet, f"/v1/{api}", body | {name: value})
+    assert status == 400 and message.startswith(f"{name}: Not supported. Use ")
+
+
+def test_other_spellings_of_the_seed_and_the_budget_are_honoured(puppet):
+    def sampled(**seed):
+        return puppet.ask(raw("cueraw", temperature=100, max_tokens=12, ignore_eos=True, **seed)).content
+
+    assert sampled(random_seed=4) == sampled(seed=4) != sampled(random_seed=5)
+    response = puppet.post("/v1/responses", {"input": "Say cueplain", "max_tokens": 2}).json()
+    assert response["usage"]["output_tokens"] == 2
 
 
 @pytest.mark.parametrize(

@@ -4,21 +4,18 @@ This happens on the request's own thread, where it keeps no other stream waiting
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 
-from app.assembler import Choice
 from workers.errors import RequestError
-from workers.messages import Chat, Generate, Kind
+from workers.messages import Chat, Generate
 from workers.text.checks import first_fault
 
 
-def check_schemas(task: Generate, choices: list[Choice]) -> None:
-    """A wire calls this before it spells an ending."""
+def check_schemas(task: Generate, written: Iterable[tuple[str, str]]) -> None:
+    """`written` has each call's name and arguments, and each answer under an empty name."""
     texts: defaultdict[str, list[str]] = defaultdict(list)
-    for choice in choices:
-        if choice.ending and (prefill := choice.ending.check_after) is not None:
-            written = [(call.name, call.text) for call in choice.calls] or [("", prefill + choice.text_of(Kind.TEXT))]
-            for name, text in written:
-                texts[name].append(text)
+    for name, text in written:
+        texts[name].append(text)
     if not texts:
         return
     prompt = task.prompts[0]
