@@ -20,7 +20,7 @@ def random_value(chance, depth=2):
     kind = chance.randrange(4) if depth else 0
     if kind == 2:
         return [random_value(chance, depth - 1) for _ in range(chance.randrange(3))]
-    if kind == 3:  # a key that no schema names comes last, since it must wait for the required ones
+    if kind == 3:  # a key that no schema names comes last, since it may have to wait for the required ones
         keys = chance.sample("ab", chance.randrange(3)) + ["z"] * (chance.random() < 0.2)
         return {key: random_value(chance, depth - 1) for key in keys}
     return chance.choice(SCALARS)

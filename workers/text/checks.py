@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workers.messages import Json
-from workers.text.schemas import rewritten, standard
+from workers.text.schemas import all_standard
 
 CPU_SECONDS = 2
 _SCRIPT = str(Path(__file__).with_name("validator.py"))
@@ -20,7 +20,7 @@ _PROCESSES = threading.BoundedSemaphore(16)
 
 def first_fault(cases: Sequence[tuple[Json, list[str]]]) -> tuple[int, str] | None:
     """Each case is a schema and texts that must match it. Returns the first case that fails, and why."""
-    lines = [json.dumps([rewritten(schema, standard), texts]) for schema, texts in cases]
+    lines = [json.dumps([all_standard(schema), texts]) for schema, texts in cases]
     if not lines:
         return None
     with _PROCESSES:

@@ -1,5 +1,6 @@
 """Compile grammars with llguidance, and follow one reply through one."""
 
+import json
 import re
 import threading
 import time
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from workers.errors import RequestError
 from workers.text import checks
-from workers.text.dialects import Dialect
+from workers.text.dialects import Dialect, dumps
 from workers.text.grammar import Demand, Grammar, write_grammar
 from workers.text.lark import TooLarge, Unenforceable
 from workers.text.parser import Phase
@@ -31,6 +32,8 @@ _LONGEST_STRIDE = 64  # forced tokens that a choice takes without a step, since 
 _DEPTHS = (None, 6, 3, 1)  # how far a schema is followed, in each attempt at a grammar that is small enough
 _SECONDS_AN_ATTEMPT = 3.0
 _JSON_PIECE = re.compile(r'"(?:\\.|[^"\\])*+(?:"|\\?\Z)|\s*+[:,]\s*|\s+', re.DOTALL)
+_ESCAPE = re.compile(r"(?i:\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|\\u(?!d[89a-f]|007f)[\da-f]{4})|\\.", re.ASCII)
+_WORD_END = re.compile(r"[\w.+-]\Z")
 
 _OUR_PLACES = r"(?m)^\s*\d* *\|.*|at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>|^\s*\^+$"
 _PLAIN_WORDS = {
@@ -72,6 +75,7 @@ class Constraint:
     _run: _Run | None = None  # which the matcher has not seen yet; None until it is asked for
     _taken: int = 0  # of the run
     _stride: int = 0
+    _ends_word: bool = False  # whitespace that the matcher never saw has ended the prefill's last number
 
     def copy(self) -> "Constraint":
         return replace(self)
@@ -119,25 +123,37 @@ class Constraint:
             return np.array([tokens[self._taken]])
         bits = np.frombuffer(self._work(LLMatcher.compute_bitmask), np.uint8)
         size = len(self._vocabulary.table.pieces)
-        return np.unpackbits(bits, count=size, bitorder="little").view(np.bool_).nonzero()[0]
+        allowed = np.unpackbits(bits, count=size, bitorder="little").view(np.bool_).nonzero()[0]
+        if self._ends_word and not self._path:
+            table = self._vocabulary.table
+            return allowed[[token in table.end or table.pieces[token][:1] in b",]}" for token in allowed]]
+        return allowed
 
     def after(self, prefill: str, is_json: bool) -> "Constraint":
         """A request's prototype, from which its choices go on. All that they share at the start is done here."""
-        if is_json:  # the caller's whitespace is not the model's to choose
-            tidy = _JSON_PIECE.sub(lambda piece: _tidied(piece[0]), prefill)
+        ends_word = False
+        if is_json:  # the caller's whitespace and escapes are not the model's to choose
+            tidy = _JSON_PIECE.sub(_tidied, prefill)
+            ends_word = prefill[-1:].isspace() and bool(_WORD_END.match(tidy[-1:]))
             prefill = tidy.removesuffix(" ") if prefill.endswith((":", ",")) else tidy
         start = self._start
         if tokens := self._vocabulary.encode(self._vocabulary.guard(prefill), continues=True) if prefill else []:
             start = start.deep_copy()
-            if start.try_consume_tokens(tokens) < len(tokens) or start.is_error():
+            is_refused = start.try_consume_tokens(tokens) < len(tokens) or start.is_error()
+            if is_refused or (ends_word and not self._may_end_value(start)):
                 message = (
                     f"messages: the final assistant message is not the start of an answer that fits {self._param}."
                 )
                 raise RequestError(message, "messages")
         prototype = replace(self, _start=start, _matcher=start, _shared=_Shared(), _run=None if tokens else self._run)
+        prototype._ends_word = ends_word
         prototype._ahead()
         prototype._owns_matcher, prototype._shared.seconds = False, _SPARE_SECONDS
         return prototype
+
+    def _may_end_value(self, matcher: LLMatcher) -> bool:
+        closers = (self._vocabulary.encode(closer, continues=True) for closer in ",]}")
+        return matcher.is_accepting() or any(map(matcher.validate_tokens, closers))
 
     def _overshoots_opener(self, token: int) -> bool:
         if not (opener := self._opener.encode()):
@@ -177,8 +193,20 @@ def _past(matcher: LLMatcher, tokens: list[int]) -> LLMatcher:
     return copy
 
 
-def _tidied(piece: str) -> str:
-    return piece if piece.startswith('"') else piece.strip() + " " * bool(piece.strip())
+def _tidied(match: re.Match[str]) -> str:
+    piece, text = match[0], match.string
+    if piece.startswith('"'):
+        return _ESCAPE.sub(_plainest, piece)
+    if mark := piece.strip():
+        return mark + " "
+    sides = text[match.start() - 1 : match.start()], text[match.end() : match.end() + 1]
+    return " " * all(map(_WORD_END.match, sides))  # 1 2 is not 12
+
+
+def _plainest(escape: re.Match[str]) -> str:
+    with suppress(ValueError):
+        return dumps(json.loads(f'"{escape[0]}"'))[1:-1]
+    return escape[0]
 
 
 class _TokenizerForGrammars:

@@ -10,8 +10,9 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from workers.messages import Format, Json, Tool
 from workers.text.dialects import CHANNEL_ANSWER, CHANNEL_TURN, CHANNELS, Calls, Dialect
-from workers.text.lark import ANY_TEXT, Rules, TooLarge, Unenforceable, literal, one_of, whole_match
+from workers.text.lark import ANY_TEXT, Rules, TooLarge, Unenforceable, literal, one_of
 from workers.text.parser import Phase
+from workers.text.patterns import whole_match
 from workers.text.schemas import Schema
 from workers.text.values import JSON, Values
 from workers.text.vocabulary import Vocabulary
@@ -113,7 +114,9 @@ class _Writer:
     def _opener(self, dialect: Dialect) -> str:
         """Of calls that no text comes before."""
         form, framing, markup = dialect.calls, dialect.framing, self.rules.markup
-        empty = f"({markup(framing.empty_answer)})?" if framing.empty_answer else ""
+        # The prompt may have opened the answer already.
+        empties = (framing.empty_answer, framing.closes[0] + framing.gap) if framing.empty_answer else ()
+        empty = f"{one_of(map(markup, empties))}?" if empties else ""
         return f"{empty} ({markup(form.opener)}){'?' * (not form.opener_written)}" if form.opener else ""
 
     def _text_or_calls(self, dialect: Dialect) -> str:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import LLMatcher
 
 from workers.text.vocabulary import Vocabulary
 
@@ -12,7 +12,7 @@ ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
 MOST_IN_ANY_ORDER = 64  # a rule's parameter has a bit for each
 _MOST_RULES = 50_000
-_REGEX_PIECE = re.compile(r"(?s)\\.|\[\^?(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.")
+_MOST_EARLY_OTHERS = 16  # in a row, lest they put off the required items for ever
 
 
 class Unenforceable(Exception):
@@ -102,8 +102,9 @@ class Rules:
         separator: str,
         other: str | None = None,
         bounds: tuple[int, int | None] = (0, None),
+        other_may_lead: bool = False,
     ) -> str:
-        """Each item once at most. `other` may repeat, but waits for all that are required, lest it put them off."""
+        """Each item once at most. `other` may repeat, but waits for all that are required unless it may lead."""
         items = [*required, *optional]
         items, beyond = items[:MOST_IN_ANY_ORDER], items[MOST_IN_ANY_ORDER:]
         least, most = (0, None) if other or beyond else bounds
@@ -119,6 +120,10 @@ class Rules:
         options += [f"{item} {after}::_" for item in beyond] + [f"{other} {after}::_{_when(*has_required)}"] * bool(
             other
         )
+        if other and other_may_lead and required:
+            others, named = self.rule(f"({other} {separator}){{1,{_MOST_EARLY_OTHERS}}}"), self.new_name()
+            self.lines.append(f"{named}::_ : {' | '.join(options[:-1])}")
+            options = [f"{named}::_", f"{others} {named}::_ %if not({has_required[0]})", options[-1]]
         self.lines.append(f"{more}::_ : {' | '.join(options)}")
         self.lines.append(f"{after}::_ : {NOTHING}{is_done} | {separator} {more}::_{_when(*room)}")
         self.lines.append(f"{start}: {more}::0x0" + f" | {NOTHING}" * (not is_done))
@@ -137,35 +142,3 @@ def one_of(options: Iterable[str | None]) -> str | None:
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def whole_match(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, 'dw')}/"  # digits and word characters are ASCII, as in a JSON schema
-
-
-def any_match(pattern: str) -> str:
-    """Text in which `pattern` finds a match, as a schema means it."""
-    branches, depth = [list[str]()], 0
-    for piece in _REGEX_PIECE.findall(pattern):
-        depth += piece.startswith("(") - (piece == ")")
-        if piece == "|" and not depth:
-            branches.append([])
-        else:
-            branches[-1].append(piece)
-
-    def padded(pieces: list[str]) -> str:
-        starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
-        return "(?s:.*)" * (not starts) + "".join(pieces[starts : len(pieces) - ends]) + "(?s:.*)" * (not ends)
-
-    return whole_match("|".join(map(padded, branches)))
-
-
-def without_assertions(pattern: str) -> str:
-    """Leave out look-around and word boundaries, which no grammar has. The result matches all that `pattern` does."""
-    kept, depth = [], 0
-    for piece in _REGEX_PIECE.findall(pattern):
-        if depth or piece.startswith("(?"):
-            depth += piece.startswith("(") - (piece == ")")
-        elif piece not in (r"\b", r"\B"):
-            kept.append(piece)
-    return "".join(kept)

@@ -5,12 +5,14 @@ The answers may allow more than the schema does, and `Schema.is_loose` then says
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from urllib.parse import quote, unquote, urldefrag, urljoin
 
 from workers.messages import Json
 from workers.text.dialects import dumps, type_name
+from workers.text.patterns import KeyPattern, portable
 
 TYPES = frozenset({"object", "array", "string", "number", "integer", "boolean", "null"})
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
@@ -19,6 +21,8 @@ _CHECKED = {"oneOf", "not", "if", "contains", "uniqueItems", "propertyNames", "p
 _CHECKED |= {"maxProperties", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
 _CHECKED |= {"unevaluatedItems", "$dynamicRef", "$recursiveRef"}
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf", "not")
+_TYPING = (*_COMBINING, "type", "enum", "const")  # which `nullable` overrides
+_INHERITING = {"allOf", "oneOf", "properties", "discriminator"}
 _NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
 _NAMED_SCHEMAS |= {"schemas"}
 _INNER_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf", "not"}
@@ -30,6 +34,7 @@ _KINDS |= dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength", "minP
 _KINDS |= dict.fromkeys(("$ref", "pattern", "format"), str) | {"type": (str, list)}
 _MOST_COMBINATIONS, _DEEPEST = 32, 64
 _MOST_COLD_CHARS = 4000
+_PATTERN_WORK = 500
 
 
 def with_inner(schema: Json, change: Callable[[Json], Json]) -> Json:
@@ -64,6 +69,10 @@ def standard(schema: Json) -> Json:
         schema["$ref"] = quote(reference, safe="#/:%$~@?&=+,;!*'()")
     if isinstance(schema.get("required"), bool):
         del schema["required"]
+    if isinstance(pattern := schema.get("pattern"), str):
+        schema["pattern"] = portable(pattern)
+    if isinstance(patterned := schema.get("patternProperties"), dict):
+        schema["patternProperties"] = {portable(pattern): inner for pattern, inner in patterned.items()}
     match schema:
         case {"oneOf": _, "discriminator": {"propertyName": str(tag)}} if "required" not in schema:
             schema["required"] = [tag]  # a tag with a default may be left out, and then the branches overlap
@@ -72,10 +81,26 @@ def standard(schema: Json) -> Json:
                 schema["required"] = names
         case {"format": str(name)} if re.fullmatch("uuid[1-8]", name):
             schema = {"pattern": f"^.{{14}}{name[-1]}.{{4}}[89ab]"} | schema | {"format": "uuid"}
-    typed = [key for key in (*_COMBINING, "type", "enum", "const") if key in schema]
+    typed = [key for key in _TYPING if key in schema]
     if schema.pop("nullable", None) is True and typed:
         schema["anyOf"] = [{key: schema.pop(key) for key in typed}, {"type": "null"}]
     return schema
+
+
+def all_standard(root: Json) -> Json:
+    """`standard` throughout, with each pointer following what that moves."""
+
+    def repointed(schema: Json) -> Json:
+        if not isinstance(reference := schema.get("$ref"), str) or not reference.startswith("#/"):
+            return schema
+        node, steps = root, ["#"]
+        for step in unquote(reference).split("/")[1:]:
+            steps += ["anyOf", "0"] * (_as_dict(node).get("nullable") is True and step in _TYPING)
+            steps.append(quote(portable(step) if steps[-1] == "patternProperties" else step, safe="$"))
+            node = _child(node, step)
+        return schema | {"$ref": "/".join(steps)}
+
+    return rewritten(rewritten(root, repointed), standard)
 
 
 class Schema:
@@ -85,6 +110,8 @@ class Schema:
         self.source, self.is_loose, self._work_left = source, False, most_work
         self._opened: dict[int, tuple[Any, list[Shape]]] = {}  # holds each node, or its id could pass to another
         self._places: dict[frozenset[int], Place] = {}
+        self._patterns: dict[str, KeyPattern] = {}
+        self._bases: set[int] = set()  # nodes that are being opened, and that their own branches may inherit from
 
     @property
     def root(self) -> "Place":
@@ -113,6 +140,15 @@ class Schema:
         self.is_loose |= self._work_left < 0
         return self._work_left >= 0
 
+    def matches(self, pattern: str, key: str) -> bool | None:
+        """None if that is not known."""
+        if pattern not in self._patterns:
+            if self._work_left < 10 * (work := _PATTERN_WORK + len(pattern)):  # the rest of the schema comes first
+                return None
+            self.spend(work)
+            self._patterns[pattern] = KeyPattern(pattern)
+        return self._patterns[pattern].matches(key) if self.spend(1 + len(key) // 8) else None
+
     def target(self, reference: str) -> Any:
         """What a reference within the schema leads to; None if nothing."""
         try:
@@ -123,10 +159,7 @@ class Schema:
             return self._named.get("#" + pointer)
         node = self.source if reference.startswith("#") else self._named.get(base, self._named.get(reference))
         for step in unquote(pointer).split("/")[1:]:
-            if isinstance(node, list):
-                node = node[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(node) else None
-            else:
-                node = _as_dict(node).get(step.replace("~1", "/").replace("~0", "~"))
+            node = _child(node, step)
         return node
 
     @cached_property
@@ -136,8 +169,9 @@ class Schema:
         def note(node: Json) -> Json:
             name = _id_of(node) or ("#" + str(node["$anchor"]) if "$anchor" in node else "")
             if name:
-                whole = name if name.startswith("#") else urljoin(_id_of(self.source), name).rstrip("#")
-                named.setdefault(whole, node)
+                with suppress(ValueError):  # no reference can lead to a malformed address
+                    whole = name if name.startswith("#") else urljoin(_id_of(self.source), name).rstrip("#")
+                    named.setdefault(whole, node)
             return node if self.spend(1) else {}
 
         rewritten(self.source, note)
@@ -145,6 +179,7 @@ class Schema:
 
     def _open(self, node: Any, depth: int) -> list["Shape"]:
         if id(node) in self._opened:
+            self.is_loose |= id(node) in self._bases
             return self._opened[id(node)][1]
         self._opened[id(node)] = node, []  # a schema that is only itself allows nothing
         if node is False:
@@ -155,8 +190,12 @@ class Schema:
             part = {key: value for key, value in given.items() if isinstance(value, _KINDS.get(key, object))}
             self.is_loose |= len(part) < len(given) or any(part[key] is not False for key in part.keys() & _CHECKED)
             shapes = self._both(shapes, [Shape(self, (part,))])
+            if part.keys() & _INHERITING:  # a branch that leads back here gets the plain keywords
+                self._opened[id(node)] = node, shapes
+                self._bases.add(id(node))
             for options in self._unions(part):
                 shapes = self._both(shapes, [shape for option in options for shape in self._open(option, depth + 1)])
+            self._bases.discard(id(node))
         else:
             self.is_loose |= node is not True
         self._opened[id(node)] = node, shapes
@@ -217,13 +256,15 @@ class Shape:
         bans = [values for values in bans if isinstance(values, list)]
         if not self.schema.spend(sum(map(len, lists + bans)) // 2):
             return None
-        kept = {dumps(value): value for value in lists[0] if type_name(value) in self._stated_types}
+        types = self._stated_types
+        first = lists[0] if "number" in types else map(_whole, lists[0])
+        kept = {_identity(value): value for value in first if type_name(value) in types}
         for other in lists[1:]:
-            spellings = set(map(dumps, other))
+            spellings = set(map(_identity, other))
             kept = {text: value for text, value in kept.items() if text in spellings}
         for values in bans:
             for value in values:
-                kept.pop(dumps(value), None)
+                kept.pop(_identity(value), None)
         return list(kept.values())
 
     @cached_property
@@ -254,9 +295,14 @@ class Shape:
             return self.schema.place(False)
         nodes = []
         for part in self.parts:
+            patterned = {} if key is None else part.get("patternProperties", {})
+            if patterned and not self.schema.spend(len(patterned)):
+                continue
+            found = {pattern: self.schema.matches(pattern, key or "") for pattern in patterned}
+            nodes += [patterned[pattern] for pattern, is_match in found.items() if is_match]
             if key in part.get("properties", ()):
                 nodes.append(part["properties"][key])
-            elif key is None or "patternProperties" not in part:  # no pattern of a caller's is run in this process
+            elif all(is_match is False for is_match in found.values()):
                 nodes.append(part.get("additionalProperties", True))
         if key is None and False in self.all("unevaluatedProperties") and not self.all("additionalProperties"):
             nodes.append(False)
@@ -326,6 +372,22 @@ def _failing(test: Any) -> Json:
     if len(members) == 1 and test.keys() <= {"properties", "required"} and test.get("required", []) in ([], [*members]):
         return {"properties": {key: {"not": rule} for key, rule in members.items()}}
     return {"not": test}
+
+
+def _whole(value: Any) -> Any:
+    """To a schema, 1.0 is the integer 1."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _identity(value: Any) -> str:
+    return dumps(_whole(value))
+
+
+def _child(node: Any, step: str) -> Any:
+    """Where one step of a JSON pointer leads."""
+    if isinstance(node, list):
+        return node[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(node) else None
+    return _as_dict(node).get(step.replace("~1", "/").replace("~0", "~"))
 
 
 def _type_names(stated: Any) -> set[str]:

@@ -6,17 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from workers.text.dialects import Calls, dumps, type_name
-from workers.text.lark import (
-    ANY_TEXT,
-    MOST_IN_ANY_ORDER,
-    Rules,
-    Unenforceable,
-    any_match,
-    literal,
-    one_of,
-    whole_match,
-    without_assertions,
-)
+from workers.text.exponents import with_exponent
+from workers.text.lark import ANY_TEXT, MOST_IN_ANY_ORDER, Rules, Unenforceable, literal, one_of
+from workers.text.patterns import any_match, whole_match, without_assertions
 from workers.text.schemas import Place, Schema, Shape
 
 JSON = Calls("", "")
@@ -44,7 +36,13 @@ _FORMATS = {
     "uri": r"[a-zA-Z][a-zA-Z\d+.-]*:\S*",
 }
 _PYTHON_WORDS = {"true": "True", "false": "False", "null": "None"}
-_QUOTED_KEY = r'/([^"\\\x00-\x1F\x7F]|\\["\\nt])*/'
+_EXACT_FORMATS = ("uuid", "ipv4")  # the others let through such things as 29 February of any year
+# A surrogate comes only in a pair.
+_CODE = r"u([0-9a-cA-Ce-fE-F]H{3}|[dD][0-7]HH|[dD][89abAB]HH\\u[dD][c-fC-F]HH)".replace("H", "[0-9a-fA-F]")
+_CHARACTER = rf'([^"\\\x00-\x1F\x7F]|\\(["\\\/bfnrt]|{_CODE}))'
+# Only what an encoder would escape, since each further spelling of the named keys must be kept from the others.
+_QUOTED_KEY = rf"/{_CHARACTER}*/ & /([^\\]|\\[^u]|\\u([^0]|0[^0]|00[^2-7]|00(2[67]|3[ceCE]|7[fF])))*/"
+_PLAIN_KEY = re.compile(r"[ !#-%(-.0-;=?-\[\]-~]*")
 _BARE_KEY = r"""[^\s/:"',{}\[\]<>]([^\n:"',{}\[\]<>]{0,126}[^\s:"',{}\[\]<>])?"""
 _TAGGED_KEY, _PYTHON_KEY = r'(?![\s/])[^<>"\n]{1,256}(?<!\s)', r"[\w.-]{1,128}"
 _MOST_KEYS = 1000
@@ -118,7 +116,7 @@ class Values:
         options = [self._json({"const": value}) for value in values if isinstance(value, dict | list)]
         words = [value for value in values if isinstance(value, str)]
         spellings = [dumps(value) for value in values if not isinstance(value, dict | list)]
-        if form.is_python or form.is_tagged:
+        if form.is_python or form.is_tagged or self._has_bare_keys:
             spellings += [_PYTHON_WORDS[word] for word in spellings if word in _PYTHON_WORDS]
         spellings += map(repr, words * form.is_python)
         options += [rules.terminal(" | ".join(map(literal, spellings)))] if spellings else []
@@ -133,7 +131,7 @@ class Values:
         if not as_json or not form.is_python:
             return as_json
         if (text := self._text(shape)) == ANY_TEXT:
-            return one_of(rf"""/{mark}([^{mark}\\]|\\["'\\nrt])*{mark}/""" for mark in "\"'")
+            return one_of(rf"""/{mark}([^{mark}\\]|\\(["'\\\/bfnrt]|{_CODE}))*{mark}/""" for mark in "\"'")
         return one_of([as_json, rules.terminal(rf""" "'" ({text} & /[^'\\]*/) "'" """)])
 
     def _scalar(self, shape: Shape, kind: str) -> str | None:
@@ -149,7 +147,17 @@ class Values:
                     kept.append({keyword: attempt})
                     break
                 self._schema.is_loose = True
-        return self._json({"type": kind} | ({"allOf": kept} if kept else {}))
+        self._schema.is_loose |= any(name not in _EXACT_FORMATS for name in shape.all("format") if kind == "string")
+        keywords = {keyword for rule in kept for keyword in rule}
+        if kind == "string" and keywords <= {"minLength", "maxLength"}:  # llguidance's own strings lack some escapes
+            least, most = shape.bounds("Length")
+            string = f'/"{_CHARACTER}{{{least},{"" if most is None else most}}}"/'
+            if not self._rules.fault_of(string):
+                return self._rules.terminal(string)
+        plain = self._json({"type": kind} | ({"allOf": kept} if kept else {}))
+        if kind == "number" and kept and "multipleOf" not in keywords and (scientific := with_exponent(kept)):
+            return one_of([plain, self._rules.terminal(scientific)])
+        return plain
 
     def _text(self, shape: Shape) -> str:
         """A terminal for a string that has no escapes."""
@@ -178,13 +186,16 @@ class Values:
         return self._rules.series(first, item, separator, least, most)
 
     def _object(self, shape: Shape, is_call: bool = False) -> str | None:
+        may_escape = not self._keeps_order or len(shape.keys) > len(shape.required)  # a forced key needs one spelling
+
         def member(key_rule: str, key: str | None, place: Place) -> str | None:
             if key is not None and not (self._has_bare_keys and re.fullmatch(_BARE_KEY, key)):
                 spellings = [dumps(key), *[repr(key)] * self._form.is_python]
-                key_rule = self._rules.terminal(" | ".join(map(literal, spellings)))
+                escaped = [f'/"/ {_any_spelling(key)} /"/'] if may_escape and not _PLAIN_KEY.fullmatch(key) else []
+                key_rule = self._rules.terminal(" | ".join([*map(literal, spellings), *escaped]))
             elif not self._has_bare_keys:
                 marks = ["'"] * self._form.is_python + ['"']
-                quoted = (f"{literal(mark)} ({key_rule} & /[^{mark}]*/) {literal(mark)}" for mark in marks)
+                quoted = (rf"{literal(mark)} ({key_rule} & /([^{mark}\\]|\\.)*/) {literal(mark)}" for mark in marks)
                 key_rule = self._rules.terminal(" | ".join(quoted))
             value = self.value(place)
             return value and f"{key_rule} {self._colon} {value}"
@@ -208,17 +219,20 @@ class Values:
         optional = [rule for key, rule in named.items() if key not in shape.required]
         if not named:
             return rules.series([], other, separator, *shape.bounds("Properties"))
-        if len(required) > MOST_IN_ANY_ORDER or (not optional and (self._keeps_order or len(required) == 1)):
+        is_invited = bool(other and is_stated)
+        is_fixed = not optional and not is_invited and (self._keeps_order or len(required) == 1)
+        if is_fixed or len(required) > MOST_IN_ANY_ORDER:
             rest = one_of([*optional, other])
             return f" {separator} ".join(required) + (f" ({separator} {rest})*" if rest else "")
-        return rules.any_order(required, optional, separator, other, shape.bounds("Properties"))
+        return rules.any_order(required, optional, separator, other, shape.bounds("Properties"), is_invited)
 
     def _others(self, shape: Shape, member: Member, any_key: str) -> str | None:
         """A member whose key the schema does not name."""
         rules, names = self._rules, self._schema.place(*shape.all("propertyNames")).shapes
         is_python = self._form.member and not self._form.is_tagged
         limits = [any_key or ("/[A-Za-z_][A-Za-z0-9_]{0,63}/" if is_python else whole_match(_BARE_KEY))]
-        limits += [f"~({' | '.join(literal(dumps(key)[1:-1]) for key in shape.keys)})"] if shape.keys else []
+        taken = [_any_spelling(key) if any_key else literal(dumps(key)[1:-1]) for key in shape.keys]
+        limits += [f"~({' | '.join(taken)})"] if taken else []
         limits += [self._text(names[0])] if len(names) == 1 and names[0].parts else []
         patterned = [pair for members in shape.all("patternProperties") for pair in members.items()]
         matches = [any_match(without_assertions(pattern)) for pattern, _ in patterned]
@@ -283,6 +297,18 @@ class Values:
 
     def _tagged_item(self, place: Place) -> str | None:
         return self._tagged_member(literal(self._form.item), self._form.item, place)
+
+
+def _any_spelling(key: str) -> str:
+    """A terminal for `key` between JSON's quotes, whichever of its characters are escaped."""
+
+    def spellings(character: str) -> str:
+        code = character.encode("utf-16-be", "surrogatepass").hex(" ", 2)
+        escape = "".join(rf"\\u(?i:{unit})" for unit in code.split())
+        plain = "".join(rf"\x{{{ord(each):x}}}" for each in dumps(character)[1:-1])
+        return "(" + r"\\?" * (character == "/") + f"{plain}|{escape})"
+
+    return literal(key) if _PLAIN_KEY.fullmatch(key) else f"/{''.join(map(spellings, key))}/"
 
 
 def _json_rule(schema: Any) -> str:
