@@ -169,7 +169,10 @@ def refuse_latest_media(messages: Any, param: str) -> None:
     index = len(messages) - 1 if isinstance(messages, list) else -1
     while index >= 0 and messages[index].get("role") in ("system", "developer", "assistant"):  # or a prefill
         index -= 1
+    last = index
     while index >= 0 and (role := messages[index].get("role")) in ("user", "system", "developer"):
+        if 0 < index < last and messages[index - 1].get("type") == "function_call_output":
+            return  # Codex puts a tool's image here, and its user cannot take it out
         content = messages[index].get("content") if role == "user" else None
         for place, part in enumerate(content if isinstance(content, list) else ()):
             source = part.get("source") if part["type"] == "document" else {"type": "text"}

@@ -132,6 +132,13 @@ def test_other_keys_may_come_before_the_required_ones(rigs, family, optional):
     assert called(rig, schema, native(family, schema, meant)) == meant
 
 
+@pytest.mark.parametrize("key", ["$filter", "page[size]", "dc:title", "/api/x", "first name"])
+@pytest.mark.parametrize("family", ["lfm", "gemma4", "minimax-m3", "qwen-xml"])
+def test_a_declared_key_is_enforced_as_the_template_writes_it(rigs, family, key):
+    schema, meant = record(**{key: STRING}, inner=record(**{key: INTEGER})), {key: "x", "inner": {key: 3}}
+    assert called(rigs(family), schema, native(family, schema, meant)) == meant
+
+
 def test_calls_may_follow_an_empty_answer_that_the_prompt_opened(rigs):
     text = native("kimi-k3", record(t=STRING), {"t": "meant"})
     assert text.startswith("<|close|>response<|sep|>")

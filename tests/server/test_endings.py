@@ -162,13 +162,13 @@ def test_concurrent_replies_do_not_mix(puppet):
 def test_no_token_is_decoded_after_the_one_that_ends_the_reply(puppet_path):
     with serving(puppet_path, "--no-speculation") as server:
         for stream in (False, True):
-            before = server.workers()[0]["decoded_tokens"]
+            before = server.counted("decoded_tokens")
             reply = server.ask(raw("cueloop", stop="about", cache_prompt=False), stream)
-            assert server.workers()[0]["decoded_tokens"] - before == reply.prompt_tokens + 2
+            assert server.counted("decoded_tokens") - before == reply.prompt_tokens + 2
 
 
 def test_drafts_beyond_the_end_are_discarded(puppet):
-    before = puppet.workers()[0]["accepted_tokens"]
+    before = puppet.counted("accepted_tokens")
     for budget in range(20, 60, 3):
         puppet.both(
             raw("cueloop", max_tokens=budget),
@@ -177,7 +177,7 @@ def test_drafts_beyond_the_end_are_discarded(puppet):
         )
         puppet.both(raw("cueloop", stop="we", min_tokens=budget), tokens=(budget + 1) // 5 * 5 + 4)
     # On a busy machine the measured costs can switch drafts off for a while.
-    wait_until(lambda: puppet.ask(raw("cueloop")) and puppet.workers()[0]["accepted_tokens"] > before)
+    wait_until(lambda: puppet.ask(raw("cueloop")) and puppet.counted("accepted_tokens") > before)
 
 
 def test_a_budget_of_zero_warms_the_cache(puppet):

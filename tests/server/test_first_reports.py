@@ -13,8 +13,7 @@ def test_a_budget_spent_on_reasoning_is_one_generation(puppet_path, stream):
         assert (reply.content, reply.finish, reply.cause, reply.tokens) == ("", "length", "max_tokens", 10)
         assert (reply.reasoning, reply.reasoning_tokens) == ("They want numbers, so I count up", 10)
         # One step reads the prompt and gives the first token. Each of the other nine decodes one token.
-        (worker,) = server.workers()
-        assert (worker["steps"], worker["decoded_tokens"]) == (10, reply.prompt_tokens + 9)
+        assert (server.counted("steps"), server.counted("decoded_tokens")) == (10, reply.prompt_tokens + 9)
 
 
 def test_a_budget_spent_on_reasoning_has_one_usage_chunk(puppet):

@@ -134,11 +134,18 @@ def test_only_an_image_in_the_latest_turn_is_refused(puppet, api):
 def test_the_latest_turn_may_be_several_messages(puppet, api):
     body = seeing_an_image(api, "latest")
     (turns,) = body.values()
+    turns[:-1] = []
     turns += [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is in it?"}]
     status, message = refusal_of(puppet, f"/v1/{api}", body)
-    assert status == 400 and "[3].content[0].type: This server takes text only" in message
+    assert status == 400 and "[0].content[0].type: This server takes text only" in message
     turns += [{"role": "assistant", "content": "I cannot see it."}, {"role": "user", "content": "Say cueplain"}]
     assert COUNT in puppet.post(f"/v1/{api}", body).text
+
+
+def test_a_conversation_goes_on_after_an_image_that_a_tool_attached_as_the_user(puppet):
+    body = seeing_an_image("responses", "latest")
+    body["input"] += [{"role": "user", "content": "Say cueplain"}]
+    assert COUNT in puppet.post("/v1/responses", body).text
 
 
 def test_the_model_is_told_of_the_image(puppet):

@@ -139,6 +139,10 @@ class Server:
     def workers(self):
         return self.get("/status").json()["workers"]
 
+    def counted(self, name):
+        """By all replicas together."""
+        return sum(worker[name] for worker in self.workers())
+
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
         families = text_string_to_metric_families(self.get("/metrics").text)

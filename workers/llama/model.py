@@ -95,10 +95,9 @@ class Model:
             return self._pooling
         if 0 < (declared := self.count("pooling_type")) < len(POOLINGS):
             return POOLINGS[declared]
-        if self.has_classifier:  # llama.cpp's converter declares none for these
-            return "rank"
-        is_encoder = self.metadata(f"{self.architecture}.attention.causal") == "false"
-        return "mean" if is_encoder or not C.llama_model_has_decoder(self.handle) else "none"
+        if self.metadata(f"{self.architecture}.attention.causal") != "false" and C.llama_model_has_decoder(self.handle):
+            return "none"
+        return "rank" if self.has_classifier else "mean"  # llama.cpp's converter declares none for a cross-encoder
 
     @property
     def pooled_width(self) -> int:

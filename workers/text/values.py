@@ -44,7 +44,9 @@ _CHARACTER = rf'([^"\\\x00-\x1F\x7F]|\\(["\\\/bfnrt]|{_CODE}))'
 _QUOTED_KEY = rf"/{_CHARACTER}*/ & /([^\\]|\\[^u]|\\u([^0]|0[^0]|00[^2-7]|00(2[67]|3[ceCE]|7[fF])))*/"
 _PLAIN_KEY = re.compile(r"[ !#-%(-.0-;=?-\[\]-~]*")
 _BARE_KEY = r"""[^\s/:"',{}\[\]<>]([^\n:"',{}\[\]<>]{0,126}[^\s:"',{}\[\]<>])?"""
-_TAGGED_KEY, _PYTHON_KEY = r'(?![\s/])[^<>"\n]{1,256}(?<!\s)', r"[\w.-]{1,128}"
+# The parser looks for a schema's own keys by name, so these may hold more.
+_NAMED_BARE_KEY = r"""(?!\s)[^\n"'{},<>]{1,128}(?<!\s)"""
+_TAGGED_KEY, _PYTHON_KEY = r'(?!\s)[^<>"\n]{1,256}(?<!\s)', _NAMED_BARE_KEY
 _MOST_KEYS = 1000
 
 
@@ -189,7 +191,7 @@ class Values:
         may_escape = not self._keeps_order or len(shape.keys) > len(shape.required)  # a forced key needs one spelling
 
         def member(key_rule: str, key: str | None, place: Place) -> str | None:
-            if key is not None and not (self._has_bare_keys and re.fullmatch(_BARE_KEY, key)):
+            if key is not None and not (self._has_bare_keys and re.fullmatch(_NAMED_BARE_KEY, key)):
                 spellings = [dumps(key), *[repr(key)] * self._form.is_python]
                 escaped = [f'/"/ {_any_spelling(key)} /"/'] if may_escape and not _PLAIN_KEY.fullmatch(key) else []
                 key_rule = self._rules.terminal(" | ".join([*map(literal, spellings), *escaped]))
