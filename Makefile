@@ -14,7 +14,7 @@ test: .venv/has-test
 	$(BIN)/pytest $(ARGS)
 
 test-quick: .venv/has-test
-	$(BIN)/pytest tests/unit tests/engine tests/server $(ARGS)
+	$(BIN)/pytest -m 'not thorough' tests/unit tests/engine tests/server $(ARGS)
 
 test-clients: .venv/has-test .venv/has-clients
 	$(BIN)/pytest tests/clients $(ARGS)

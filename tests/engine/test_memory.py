@@ -36,6 +36,7 @@ def test_the_test_models_cover_every_kind(paths):
 
 @every_kind
 @pytest.mark.parametrize("repeats_reply", [True, False])
+@pytest.mark.thorough
 def test_a_conversation_that_was_pushed_out_comes_back_from_host_memory(paths, rng, name, repeats_reply):
     rig, cold, history = Rig(paths[name], max_running=1), Cold(paths[name]), []
     for _ in range(4):
@@ -49,6 +50,7 @@ def test_a_conversation_that_was_pushed_out_comes_back_from_host_memory(paths, r
 
 
 @every_kind
+@pytest.mark.thorough
 def test_the_host_tier_keeps_scopes_apart_and_uncached_requests_out(paths, rng, name):
     rig, prompt = Rig(paths[name], max_running=1), [*noise(rng, 100), END, 1]
     rig.ask(prompt, 2, cache_prompt=False)
@@ -68,6 +70,7 @@ def test_nothing_is_copied_where_reading_it_again_is_cheaper(paths, rng, name):
 
 
 @every_kind
+@pytest.mark.thorough
 def test_the_host_tier_keeps_to_its_bound_and_drops_the_oldest(paths, rng, name):
     bound_mb = 4 if name == "deepseek4" else 1
     rig = Rig(paths[name], max_running=1, host_cache_mb=bound_mb, cache_tokens=512)
@@ -97,6 +100,7 @@ def test_a_growing_conversation_is_copied_to_the_host_once_and_restored_beside_i
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2"])
 @pytest.mark.parametrize("is_one_conversation", [True, False])
+@pytest.mark.thorough
 def test_small_turns_do_not_take_a_large_prompts_id(paths, rng, name, is_one_conversation):
     rig = Rig(paths[name], cache_tokens=8192, context_length=4096, host_cache_mb=0, max_running=4)
     large, history = noise(rng, 900), []
@@ -163,6 +167,7 @@ def test_steps_and_restores_that_find_no_room_are_tried_again(paths, rng, name):
 
 
 @every_kind
+@pytest.mark.thorough
 def test_a_seeded_request_repeats_to_the_last_bit_however_the_cache_was_used(paths, rng, name):
     rig = Rig(paths[name], cache_tokens=2048, max_running=4)
     for seed in range(5):

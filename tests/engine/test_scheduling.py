@@ -35,6 +35,7 @@ def test_streams_take_turns_where_a_step_each_is_cheaper_unless_seeded(device, r
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("lengths", [(10, 300), (10, 1000), (700, 40, 700)])
+@pytest.mark.thorough
 def test_a_seeded_request_with_prompts_of_unequal_length_repeats_exactly(paths, rng, name, lengths):
     rig, prompts = Rig(paths[name], cache_tokens=4096), [noise(rng, length) for length in lengths]
     runs = []
@@ -230,6 +231,7 @@ def test_with_drafts_each_token_is_what_its_own_draw_picks_from_the_cold_distrib
 
 @pytest.mark.parametrize("size", [8, 200])
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.thorough
 def test_any_mix_of_jobs_in_a_tiny_cache_ends_with_the_cold_logprobs(paths, rng, name, size):
     rig, cold = Rig(paths[name], cache_tokens=size, max_running=6), Cold(paths[name])
     stems, asked = [noise(rng, size) for _ in range(2)], {}

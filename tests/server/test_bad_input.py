@@ -138,7 +138,7 @@ def test_odd_values_in_every_field(puppet, path):
         if field is tried_in_chat.get(name) or isinstance(field, fields.Unsupported | Raw):
             continue
         for value in odd:
-            body = GOOD[path] | {"max_tokens": 2, "max_output_tokens": 2, name: value}
+            body = GOOD[path] | {"max_output_tokens" if path == "/v1/responses" else "max_tokens": 2, name: value}
             response = puppet.request("POST", path, json=body)
             assert response.status_code in (200, 400, 404), (name, value, response.text)
             assert response.ok or name.split("_")[0] in response.json()["error"]["message"], (name, value)

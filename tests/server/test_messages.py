@@ -21,6 +21,7 @@ def text(words):
 @pytest.mark.parametrize(
     ("cue", "finish"), [("cuethink", "stop"), ("cueutf", "stop"), ("cueunclosed", "stop"), ("cuecalls", "tool_calls")]
 )
+@pytest.mark.thorough
 def test_every_budget(api, puppet, cue, finish):
     assert api.sweep(chat(cue, tools=MESSAGES_TOOLS), finish) == puppet.ask(chat(cue, tools=TOOLS))
 

@@ -12,6 +12,7 @@ def server(puppet_path):
         yield server
 
 
+@pytest.mark.thorough
 def test_counts_add_up_across_processes_and_outlive_them(server):
     replies = []
     for number, pid in enumerate(pids(server, "http")):

@@ -32,6 +32,7 @@ def say(cue, **fields):
 @pytest.mark.parametrize(
     ("cue", "finish"), [("cuethink", "stop"), ("cueutf", "stop"), ("cueunclosed", "stop"), ("cuecalls", "tool_calls")]
 )
+@pytest.mark.thorough
 def test_every_budget(api, puppet, cue, finish):
     assert api.sweep(say(cue, tools=RESPONSES_TOOLS), finish) == puppet.ask(chat(cue, tools=TOOLS))
 

@@ -221,6 +221,7 @@ class Person(BaseModel):
 ASK_FOR_PERSON = {"messages": [{"role": "user", "content": "Invent a person, as JSON."}], "max_tokens": 100}
 
 
+@pytest.mark.thorough
 def test_the_real_models_replies_validate(smol):
     schema = Person.model_json_schema() | {"additionalProperties": False}
     replies = smol.ask_all(ASK_FOR_PERSON | asking_for(schema) | {"n": 8, "temperature": 1, "seed": 0})

@@ -26,6 +26,7 @@ def named(name):
 
 
 @pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma4", "gpt-oss", "llama3", "mistral", "glm"])
+@pytest.mark.thorough
 def test_a_model_that_only_babbles_makes_valid_calls(family, tmp_path):
     babble = ["la", " di", "7", '"', "}", "<", "\n", "<eot>"]
     write_puppet(tmp_path / "babbler.gguf", family_of(family, "control"), [], babble=babble)

@@ -87,6 +87,7 @@ def joined(shown, kind):
     st.sampled_from(Phase),
     st.sampled_from([1, 3, 100]),
 )
+@pytest.mark.thorough
 def test_the_policy_agrees_with_the_reference(pieces, stops, budget, min_tokens, phase, every):
     limits = Limits(max_tokens=budget, min_tokens=min_tokens, stop=stops)
     policy, shown = judge(pieces, limits, phase, every=every)

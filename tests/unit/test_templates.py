@@ -37,12 +37,14 @@ WEATHER = Tool("weather", parameters={"type": "object", "properties": {"city": {
 
 
 @pytest.mark.parametrize("name", sorted({*ALL} - {*CHATS}))
+@pytest.mark.thorough
 def test_a_template_that_is_not_for_chat_says_so(name):
     with pytest.raises(RequestError, match="chat template refused"):
         real(name).render(Chat((ASK,)))
 
 
 @pytest.mark.parametrize("name", CHATS)
+@pytest.mark.thorough
 def test_a_template_is_read_natively_if_it_renders_calls_and_shows_a_whole_tool_exchange(name):
     template = real(name)
     assert template.dialect.name != "generic" or name not in NATIVE
@@ -158,6 +160,7 @@ def turns_of(dialect):
 
 
 @pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.thorough
 def test_rendered_turns_parse_back(name):
     template = real(name)
 

@@ -42,6 +42,7 @@ def text_of(vocabulary, tokens):
         "".join
     )
 )
+@pytest.mark.thorough
 def test_plain_text_gets_the_tokens_of_the_whole_string(tokenizer, text):
     model, vocabulary, opener, closer = tokenizer
     guarded = vocabulary.guard(text)
@@ -83,6 +84,7 @@ def test_a_long_run_keeps_its_text_and_counting_stops_early(tokenizer):
 
 
 @pytest.mark.parametrize("pre", ["gpt-4o", "tekken", "deepseek-v3"])
+@pytest.mark.thorough
 def test_runs_that_overflow_the_pre_tokenizer_leave_the_worker_alive(pre, tmp_path, monkeypatch):
     monkeypatch.setattr(
         gguf.GGUFWriter, "add_tokenizer_pre", lambda self, _: self.add_string("tokenizer.ggml.pre", pre)
