@@ -16,7 +16,7 @@ def test_the_document_is_valid(puppet):
 def test_requests_made_from_the_document_get_no_500(puppet_path, tmp_path):
     with serving(puppet_path, "--threads", 1, "--context-length", 512) as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
-        command += ["--checks", CHECKS, "--phases", "fuzzing", "--seed", "1", "--max-examples", "40"]
+        command += ["--checks", CHECKS, "--phases", "fuzzing", "--seed", "1", "--max-examples", "150"]
         command += ["--suppress-health-check", "all", "--generation-database", "none", "--request-timeout", "60"]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
         assert run.returncode == 0, run.stdout + run.stderr
