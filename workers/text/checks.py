@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workers.messages import Json
-from workers.text.schemas import all_standard
+from workers.text.schema_rewriting import all_standard
 
 CPU_SECONDS = 2
 _SCRIPT = str(Path(__file__).with_name("validator.py"))

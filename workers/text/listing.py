@@ -14,7 +14,8 @@ from typing import Any
 
 from workers.messages import Json, Tool
 from workers.text.dialects import dumps, type_name
-from workers.text.schemas import Schema, rewritten, with_inner
+from workers.text.schema_rewriting import rewritten, with_inner
+from workers.text.schemas import Schema
 
 _UNIONS, _DEFINITIONS = ("anyOf", "oneOf", "allOf"), ("$defs", "definitions")
 _LIMITS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength"}

@@ -3,104 +3,30 @@
 The answers may allow more than the schema does, and `Schema.is_loose` then says so.
 """
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
-from urllib.parse import quote, unquote, urldefrag, urljoin
+from urllib.parse import unquote, urldefrag, urljoin
 
 from workers.messages import Json
 from workers.text.dialects import dumps, type_name
-from workers.text.patterns import KeyPattern, portable
+from workers.text.patterns import KeyPattern
+from workers.text.schema_rewriting import ANNOTATIONS, NAMED_SCHEMAS, as_dict, child, rewritten, standard
 
 TYPES = frozenset({"object", "array", "string", "number", "integer", "boolean", "null"})
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 # A grammar honours these in part or not at all.
 _CHECKED = {"oneOf", "not", "if", "contains", "uniqueItems", "propertyNames", "patternProperties", "minProperties"}
 _CHECKED |= {"maxProperties", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
 _CHECKED |= {"unevaluatedItems", "$dynamicRef", "$recursiveRef"}
-_COMBINING = ("$ref", "allOf", "anyOf", "oneOf", "not")
-_TYPING = (*_COMBINING, "type", "enum", "const")  # which `nullable` overrides
 _INHERITING = {"allOf", "oneOf", "properties", "discriminator"}
-_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
-_NAMED_SCHEMAS |= {"schemas"}
-_INNER_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf", "not"}
-_INNER_SCHEMAS |= {"if", "then", "else", "contains", "propertyNames", "unevaluatedProperties", "unevaluatedItems"}
-_INNER_SCHEMAS |= {"components"}  # where OpenAPI keeps its "schemas"
 _KINDS: dict[str, Any] = dict.fromkeys(("allOf", "anyOf", "oneOf", "enum", "required", "prefixItems"), list)
-_KINDS |= dict.fromkeys((*_NAMED_SCHEMAS, "dependentRequired"), dict)
+_KINDS |= dict.fromkeys((*NAMED_SCHEMAS, "dependentRequired"), dict)
 _KINDS |= dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"), int)
 _KINDS |= dict.fromkeys(("$ref", "pattern", "format"), str) | {"type": (str, list)}
 _MOST_COMBINATIONS, _DEEPEST = 32, 64
 _MOST_COLD_CHARS = 4000
 _PATTERN_WORK = 500
-
-
-def with_inner(schema: Json, change: Callable[[Json], Json]) -> Json:
-    """Apply `change` to the schemas directly within `schema`, but not to values such as a const."""
-
-    def changed(inner: Any) -> Any:
-        return list(map(changed, inner)) if isinstance(inner, list) else change(inner) if type(inner) is dict else inner
-
-    result = dict(schema)
-    for key, value in schema.items():
-        if key in _NAMED_SCHEMAS and isinstance(value, dict):
-            result[key] = {name: changed(inner) for name, inner in value.items()}
-        elif key in _INNER_SCHEMAS:
-            result[key] = changed(value)
-    return result
-
-
-def rewritten(schema: Json, change: Callable[[Json], Json]) -> Json:
-    """Apply `change` to `schema` and then to every schema within it."""
-    return with_inner(change(schema), lambda inner: rewritten(inner, change))
-
-
-def standard(schema: Json) -> Json:
-    """Say in today's keywords what OpenAPI, Pydantic and old drafts mean."""
-    schema = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
-    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
-            schema[exclusive] = schema.pop(bound)
-    if isinstance(name := schema.get("$id"), str) and "/" in name.partition("#")[2]:  # generators put a pointer there
-        del schema["$id"]
-    if isinstance(reference := schema.get("$ref"), str):
-        schema["$ref"] = quote(reference, safe="#/:%$~@?&=+,;!*'()")
-    if isinstance(schema.get("required"), bool):
-        del schema["required"]
-    if isinstance(pattern := schema.get("pattern"), str):
-        schema["pattern"] = portable(pattern)
-    if isinstance(patterned := schema.get("patternProperties"), dict):
-        schema["patternProperties"] = {portable(pattern): inner for pattern, inner in patterned.items()}
-    match schema:
-        case {"oneOf": _, "discriminator": {"propertyName": str(tag)}} if "required" not in schema:
-            schema["required"] = [tag]  # a tag with a default may be left out, and then the branches overlap
-        case {"properties": dict(members)} if "required" not in schema:
-            if names := [key for key, value in members.items() if _as_dict(value).get("required") is True]:
-                schema["required"] = names
-        case {"format": str(name)} if re.fullmatch("uuid[1-8]", name):
-            schema = {"pattern": f"^.{{14}}{name[-1]}.{{4}}[89ab]"} | schema | {"format": "uuid"}
-    typed = [key for key in _TYPING if key in schema]
-    if schema.pop("nullable", None) is True and typed:
-        schema["anyOf"] = [{key: schema.pop(key) for key in typed}, {"type": "null"}]
-    return schema
-
-
-def all_standard(root: Json) -> Json:
-    """`standard` throughout, with each pointer following what that moves."""
-
-    def repointed(schema: Json) -> Json:
-        if not isinstance(reference := schema.get("$ref"), str) or not reference.startswith("#/"):
-            return schema
-        node, steps = root, ["#"]
-        for step in unquote(reference).split("/")[1:]:
-            steps += ["anyOf", "0"] * (_as_dict(node).get("nullable") is True and step in _TYPING)
-            steps.append(quote(portable(step) if steps[-1] == "patternProperties" else step, safe="$"))
-            node = _child(node, step)
-        return schema | {"$ref": "/".join(steps)}
-
-    return rewritten(rewritten(root, repointed), standard)
 
 
 class Schema:
@@ -159,7 +85,7 @@ class Schema:
             return self._named.get("#" + pointer)
         node = self.source if reference.startswith("#") else self._named.get(base, self._named.get(reference))
         for step in unquote(pointer).split("/")[1:]:
-            node = _child(node, step)
+            node = child(node, step)
         return node
 
     @cached_property
@@ -185,7 +111,7 @@ class Schema:
         if node is False:
             return []
         shapes = [Shape(self, ())]
-        if isinstance(node, dict) and depth < _DEEPEST and self.spend(1 + len(_as_dict(node.get("properties"))) // 8):
+        if isinstance(node, dict) and depth < _DEEPEST and self.spend(1 + len(as_dict(node.get("properties"))) // 8):
             given = standard(node)
             part = {key: value for key, value in given.items() if isinstance(value, _KINDS.get(key, object))}
             self.is_loose |= len(part) < len(given) or any(part[key] is not False for key in part.keys() & _CHECKED)
@@ -329,7 +255,7 @@ class Shape:
         return frozenset() if any(rule is True or rule == {} for rule in self.all("not")) else types
 
     def _negated(self, keyword: str) -> list[Any]:
-        small = (rule for rule in map(_as_dict, self.all("not")) if len(rule) <= len(ANNOTATIONS))
+        small = (rule for rule in map(as_dict, self.all("not")) if len(rule) <= len(ANNOTATIONS))
         return [rule[keyword] for rule in small if rule.keys() - ANNOTATIONS == {keyword}]
 
 
@@ -368,7 +294,7 @@ class Place:
 
 def _failing(test: Any) -> Json:
     """A schema that all values meet which fail `test`."""
-    members = _as_dict(_as_dict(test).get("properties"))
+    members = as_dict(as_dict(test).get("properties"))
     if len(members) == 1 and test.keys() <= {"properties", "required"} and test.get("required", []) in ([], [*members]):
         return {"properties": {key: {"not": rule} for key, rule in members.items()}}
     return {"not": test}
@@ -383,22 +309,11 @@ def _identity(value: Any) -> str:
     return dumps(_whole(value))
 
 
-def _child(node: Any, step: str) -> Any:
-    """Where one step of a JSON pointer leads."""
-    if isinstance(node, list):
-        return node[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(node) else None
-    return _as_dict(node).get(step.replace("~1", "/").replace("~0", "~"))
-
-
 def _type_names(stated: Any) -> set[str]:
     names = set(map(str, stated[:16] if isinstance(stated, list) else [stated]))
     return names | {"integer"} if "number" in names else names
 
 
 def _id_of(node: Any) -> str:
-    name = _as_dict(node).get("$id", _as_dict(node).get("id"))
+    name = as_dict(node).get("$id", as_dict(node).get("id"))
     return name if isinstance(name, str) and "[" not in name else ""
-
-
-def _as_dict(node: Any) -> Json:
-    return node if isinstance(node, dict) else {}
